@@ -1,0 +1,119 @@
+"""A bridge's twin: the plain transformers model, built empty and given the bridge's own tensors."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from tl_window.engine.kernels import Product
+from tl_window.engine.lens import Lens
+
+ATTENTION = "tl_window"
+
+
+def _attention(
+    module: Any,
+    query: Float[Tensor, "1 head node d_head"],
+    key: Float[Tensor, "1 kv_head node d_head"],
+    value: Float[Tensor, "1 kv_head node d_head"],
+    attention_mask: None,
+    *,
+    attend: Callable[..., Tensor],
+    scaling: float,
+    **options: Any,
+) -> tuple[Float[Tensor, "1 node head d_head"], None]:
+    """The attention function that the twin's config names, by transformers' `AttentionInterface`."""
+    window = options.get("sliding_window", getattr(module.config, "sliding_window", None))
+    q, k, v = (rearrange(x, "1 head node d -> node head d") for x in (query, key, value))
+    return attend(q, k, v, scaling, window, options.get("softcap"))[None], None
+
+
+class _StandIn(nn.Module):
+    """Takes a block's place, to note what the model would pass it. The model then only embeds and unembeds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.note: dict[str, Any] = {}
+
+    def forward(self, resid: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.note["call"] = resid, args, kwargs
+        return self.note.pop("output", resid)
+
+
+def _unwrapped(module: Any) -> Any:
+    while "_original_component" in module._modules:
+        module = module._modules["_original_component"]
+    return module
+
+
+class BridgeTwin:
+    """It holds no weights of its own, and none of the bridge's hook points or eager attention."""
+
+    def __init__(self, lens: Lens, kernel: str) -> None:
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(ATTENTION, _attention)
+        source: Any = lens.wrapped
+        config = copy.deepcopy(source.config)
+        kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+        if kinds - {"full_attention", "sliding_attention"}:
+            raise NotImplementedError(f"it has {' and '.join(sorted(kinds))} layers")
+        config._attn_implementation, config._output_attentions, config.use_cache = ATTENTION, False, False
+        with torch.device("meta"):
+            self._model = type(source)(config).eval()
+        self._kernel = kernel
+        self._twin_of: dict[nn.Module, nn.Module] = {}
+        self.shared: set[int] = set()
+        self._adopt(self._model, source)
+
+        blocks = lens.model.blocks
+        self._blocks = [self._twin_of[_unwrapped(block)] for block in blocks]
+        self.down = [self._twin_of[_unwrapped(b.mlp.out)] if n else None for b, n in zip(blocks, lens.widths, strict=True)]
+        self._stand_ins = [_StandIn() for _ in blocks]
+        stack = next(m for m in self._model.modules() if isinstance(m, nn.ModuleList) and m[0] is self._blocks[0])
+        for layer, stand_in in enumerate(self._stand_ins):
+            stack[layer] = stand_in
+
+    def _adopt(self, twin: Any, source: Any) -> nn.Module:
+        """Give an empty module the tensors of its counterpart, and its linear layers our kernel."""
+        source = _unwrapped(source)
+        if type(twin).__name__ in ("Linear", "Conv1D"):
+            weight = source.weight if isinstance(twin, nn.Linear) else source.weight.T
+            twin = Product(weight, source.bias, self._kernel)
+        for store in (twin._parameters, twin._buffers):
+            store.update({name: getattr(source, name).detach() for name, old in store.items() if old is not None})
+        for name, child in twin._modules.items():
+            twin._modules[name] = self._adopt(child, getattr(source, name))
+        self.shared |= {weight.data_ptr() for weight in source.parameters(recurse=False)}
+        self._twin_of[source] = twin
+        return twin
+
+    def embed(
+        self, tokens: Int[Tensor, "node"], positions: Int[Tensor, "node"]
+    ) -> tuple[Float[Tensor, "node d_model"], Any]:
+        self._model.base_model(input_ids=tokens[None], position_ids=positions[None])
+        calls = [stand_in.note.pop("call") for stand_in in self._stand_ins]
+        return calls[0][0][0], calls
+
+    def block(
+        self,
+        layer: int,
+        resid: Float[Tensor, "node d_model"],
+        context: Any,
+        origin: Int[Tensor, "node"],
+        attend: Callable[..., Tensor],
+    ) -> Float[Tensor, "node d_model"]:
+        _, args, kwargs = context[layer]
+        kwargs = kwargs | {"position_ids": kwargs["position_ids"].index_select(1, origin), "attend": attend}
+        if kwargs.get("position_embeddings") is not None:
+            kwargs["position_embeddings"] = tuple(x.index_select(1, origin) for x in kwargs["position_embeddings"])
+        return self._blocks[layer](resid[None], *args, **kwargs)[0]
+
+    def unembed(self, resid: Float[Tensor, "node d_model"]) -> Float[Tensor, "node vocab"]:
+        self._stand_ins[-1].note["output"] = resid[None]
+        zeros = torch.zeros(1, len(resid), dtype=torch.long, device=resid.device)
+        return self._model(input_ids=zeros, position_ids=zeros).logits[0]

@@ -1,0 +1,98 @@
+"""A `HookedTransformer`'s twin: shallow copies of its blocks, with our attention and kernel."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from tl_window.engine.kernels import Product
+from tl_window.engine.lens import Lens
+
+
+class _Attention(nn.Module):
+    def __init__(self, own: Any, kernel: str) -> None:
+        super().__init__()
+        self.own, self.kernel = own, kernel
+        self.out = Product(rearrange(own.W_O, "head d_head d_model -> d_model (head d_head)"), own.b_O, kernel)
+
+    def _project(self, name: str, x: Float[Tensor, "node d_model"]) -> Float[Tensor, "node head d_head"]:
+        stored = "_" if hasattr(self.own, f"_W_{name}") else ""  # the plain name repeats grouped heads
+        weight, bias = (getattr(self.own, f"{stored}{kind}_{name}").detach() for kind in "Wb")
+        flat = Product(rearrange(weight, "head d_model d -> d_model (head d)").T, bias.flatten(), self.kernel)(x)
+        return rearrange(flat, "node (head d) -> node head d", head=len(weight))
+
+    def _rotate(self, x: Float[Tensor, "node head d_head"], position: Int[Tensor, "node"]) -> Float[Tensor, "node head d_head"]:
+        turned, kept = x.tensor_split([self.own.cfg.rotary_dim], -1)
+        cos, sin = self.own.rotary_cos[position, None], self.own.rotary_sin[position, None]
+        return torch.cat([turned * cos + self.own.rotate_every_two(turned) * sin, kept], -1)
+
+    def forward(self, query_input: Float[Tensor, "1 node d_model"], **inputs: Any) -> Float[Tensor, "1 node d_model"]:
+        own, cfg, (position, attend) = self.own, self.own.cfg, inputs["past_kv_cache_entry"]
+        q, k, v = (self._project(name, query_input[0]) for name in "QKV")
+        if cfg.use_qk_norm:
+            q, k = own.q_norm(q), own.k_norm(k)
+        if cfg.positional_embedding_type == "rotary":
+            q, k = self._rotate(q, position), self._rotate(k, position)
+        window = cfg.window_size if own.attn_type == "local" else None
+        softcap = cfg.attn_scores_soft_cap if cfg.attn_scores_soft_cap > 0 else None
+        z = attend(q, k, v, 1 / float(own.attn_scale), window, softcap)
+        return self.out(rearrange(z, "node head d -> 1 node (head d)"))
+
+
+class _MLP(nn.Module):
+    def __init__(self, own: Any, kernel: str) -> None:
+        super().__init__()
+        self.activation = own.act_fn
+        self.gate = Product(own.W_gate.T, None, kernel) if hasattr(own, "W_gate") else None
+        self.up, self.bias = Product(own.W_in.T, None, kernel), own.b_in.detach()
+        self.down = Product(own.W_out.T, own.b_out, kernel)
+
+    def forward(self, x: Float[Tensor, "1 node d_model"]) -> Float[Tensor, "1 node d_model"]:
+        if self.gate is None:
+            return self.down(self.activation(self.up(x) + self.bias))
+        return self.down(self.activation(self.gate(x)) * self.up(x) + self.bias)
+
+
+class HookedTwin:
+    """It holds no weights of its own, and keeps each block's norms and wiring."""
+
+    def __init__(self, lens: Lens, kernel: str) -> None:
+        self._model, cfg = lens.model, lens.model.cfg
+        if cfg.positional_embedding_type not in ("standard", "rotary") or cfg.use_dynamic_ntk_rope or cfg.use_logn_attn:
+            raise NotImplementedError("its attention depends on position in a way of its own")
+        self._blocks = [copy.copy(block) for block in self._model.blocks]
+        for block in self._blocks:
+            block._modules = block._modules | {"attn": _Attention(block.attn, kernel), "mlp": _MLP(block.mlp, kernel)}
+        self.down = [block.mlp.down for block in self._blocks]
+        self._head = Product(self._model.unembed.W_U.T, self._model.unembed.b_U, kernel)
+        self.shared = {weight.data_ptr() for weight in self._model.parameters()}
+
+    def embed(
+        self, tokens: Int[Tensor, "node"], positions: Int[Tensor, "node"]
+    ) -> tuple[Float[Tensor, "node d_model"], Any]:
+        resid = self._model.embed(tokens[None])[0].detach()
+        if self._model.cfg.positional_embedding_type == "standard":
+            return resid + self._model.pos_embed.W_pos.detach()[positions], positions
+        needed = int(positions.max()) + 1
+        for block in self._model.blocks:
+            if needed > len(block.attn.rotary_cos):  # the tables grow when the model's own method meets a position
+                block.attn.apply_rotary(resid.new_zeros(1, 1, 1, self._model.cfg.d_head), needed - 1)
+        return resid, positions
+
+    def block(
+        self,
+        layer: int,
+        resid: Float[Tensor, "node d_model"],
+        context: Any,
+        origin: Int[Tensor, "node"],
+        attend: Callable[..., Tensor],
+    ) -> Float[Tensor, "node d_model"]:
+        return self._blocks[layer](resid[None], past_kv_cache_entry=(context[origin], attend))[0]
+
+    def unembed(self, resid: Float[Tensor, "node d_model"]) -> Float[Tensor, "node vocab"]:
+        logits, cap = self._head(self._model.ln_final(resid[None])[0]), self._model.cfg.output_logits_soft_cap
+        return cap * (logits / cap).tanh() if cap > 0 else logits

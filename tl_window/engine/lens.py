@@ -1,0 +1,119 @@
+"""One view of both TransformerLens models, `HookedTransformer` and `TransformerBridge`."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from tl_window.engine.rows import Site
+
+
+class Lens:
+    """A model's sizes, write vectors and hook points. It reads the model and never changes it."""
+
+    def __init__(self, model: Any) -> None:
+        _check_model(model)
+        self.model = model
+        self.wrapped = getattr(model, "original_model", None)  # a bridge's transformers model
+        self.n_layers: int = model.cfg.n_layers
+        self.d_model: int = model.cfg.d_model
+        self.context: int = model.cfg.n_ctx
+        self.centred: bool = model.cfg.normalization_type in ("LN", "LNPre")
+        self.widths = [self._width(layer) for layer in range(self.n_layers)]
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(p.dtype for p in self.model.blocks.parameters() if p.is_floating_point() and p.ndim > 1)
+
+    def _width(self, layer: int) -> int:
+        """How many neurons a layer has: none when it lacks one dense MLP."""
+        mlp = getattr(self.model.blocks[layer], "mlp", None)
+        if mlp is None or any("experts" in name for name, _ in mlp.named_modules()):
+            return 0
+        return len(mlp.W_out) if hasattr(mlp, "W_out") else 0
+
+    def writes(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
+        """Every neuron's write vector v in a layer. It shares the model's storage."""
+        if not self.widths[layer]:
+            raise ValueError(
+                f"Layer {layer} is a mixture of experts or has no MLP, so it has no single neurons. "
+                "Use a dense layer or model, or dose a tw.Direction."
+            )
+        weight = self.model.blocks[layer].mlp.W_out
+        if not weight.is_floating_point() or weight.element_size() < 2 or weight.shape[1] != self.d_model:
+            raise ValueError(
+                f"The down-projection of layer {layer} is quantised, so its write vectors cannot be read. "
+                "Load the model in bfloat16, float16 or float32."
+            )
+        return weight.detach()
+
+    def hook_name(self, site: Site) -> str:
+        """The hook point at which a site is dosed and read."""
+        if site.kind == "mlp":
+            return f"blocks.{site.layer}.mlp.hook_post"
+        if site.layer == self.n_layers - 1:
+            return f"blocks.{site.layer}.hook_resid_post"
+        return f"blocks.{site.layer + 1}.hook_resid_pre"
+
+    def modules(self) -> list[nn.Module]:
+        wrapped = self.wrapped.modules() if self.wrapped is not None else ()
+        return list(dict.fromkeys(chain(self.model.modules(), wrapped)))
+
+    def user_hooks(self) -> int:
+        """How many hooks the user has attached, leaving out those that the libraries install themselves."""
+        kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+        hooks = (hook for module in self.modules() for kind in kinds for hook in vars(module)[kind].values())
+        libraries = ("transformers.", "transformer_lens.model_bridge")
+        return sum(not (getattr(hook, "__module__", None) or "").startswith(libraries) for hook in hooks)
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """Put the model in evaluation mode, and each module back as it was afterwards."""
+        training = [module for module in self.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def describe(self) -> dict[str, Any]:
+        """What identifies this model in a saved result. The digest samples every weight matrix."""
+        digest = hashlib.sha256()
+        for weight in self.model.parameters():
+            if weight.ndim > 1 and not weight.is_meta:
+                digest.update(weight.detach()[0].flatten()[:64].cpu().float().numpy().tobytes())
+        return {
+            "name": self.model.cfg.model_name,
+            "revision": getattr(getattr(self.wrapped, "config", None), "_commit_hash", None),
+            "class": type(self.model).__name__,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "weights": digest.hexdigest()[:16],
+            "user_hooks": self.user_hooks(),
+        }
+
+
+def _check_model(model: Any) -> None:
+    if not all(hasattr(model, name) for name in ("cfg", "hook_dict")):
+        raise TypeError(
+            f"Expected a TransformerLens model, not a {type(model).__name__}. Load one with tw.load(name), or wrap "
+            "a transformers model: TransformerBridge.boot_transformers(name, hf_model=model, tokenizer=tokenizer)."
+        )
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+    config = getattr(getattr(model, "original_model", None), "config", None)
+    encoder = config is not None and (config.is_encoder_decoder or type(config) in MODEL_FOR_MASKED_LM_MAPPING)
+    if encoder or model.cfg.attention_dir != "causal" or not hasattr(model, "blocks"):
+        raise ValueError(f"{model.cfg.model_name} has an encoder, so it cannot be rolled out. Use a decoder-only model.")
+    if model.tokenizer is None:
+        raise ValueError("The model has no tokenizer. Give it one, with model.set_tokenizer(tokenizer).")

@@ -1,0 +1,78 @@
+"""Load a checkpoint as a text-only TransformerLens model."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def load(
+    name_or_folder: str | PathLike[str],
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    *,
+    revision: str | None = None,
+) -> nn.Module:
+    """Load a Hugging Face checkpoint as a text-only `TransformerBridge`.
+
+    Unless told, it goes to the GPU if there is one, in the checkpoint's dtype, and otherwise to the CPU in
+    fp32. `device="auto"` splits a large model over all GPUs.
+    """
+    from transformer_lens.model_bridge import TransformerBridge
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+
+    name = str(name_or_folder)
+    device = _device(device)
+    weights_dtype = _dtype(dtype) or (torch.float32 if device == "cpu" else "auto")
+    try:
+        config = AutoConfig.from_pretrained(name, revision=revision)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"Could not load the model {name!r}. Give a Hugging Face name such as "
+            f"HuggingFaceTB/SmolLM2-360M-Instruct, or a folder that holds a config.json.\n{error}"
+        ) from error
+    family = type(config)
+    if config.is_encoder_decoder or family in MODEL_FOR_MASKED_LM_MAPPING or family not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"{name} ({config.model_type}) has an encoder or cannot generate. Use a decoder-only model.")
+
+    # Given a multimodal model, TransformerLens may run `pip install torchvision`. It only ever gets the text half.
+    model = AutoModelForCausalLM.from_pretrained(
+        name, revision=revision, dtype=weights_dtype, attn_implementation="eager",
+        device_map=None if device == "cpu" else device,
+    )  # fmt: skip
+    model = _text_only(model)
+    model.config.architectures = [type(model).__name__]
+    return TransformerBridge.boot_transformers(
+        name, hf_model=model.eval(), dtype=model.dtype, revision=revision, device=None if device == "auto" else device
+    )
+
+
+def _device(device: str | torch.device | None) -> str:
+    if device is not None:
+        return str(device)
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return "cpu" if accelerator is None else accelerator.type
+
+
+def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise ValueError(f"There is no floating-point dtype {dtype!r}. Choose float32, bfloat16 or float16.")
+    return found
+
+
+def _text_only(model: Any) -> Any:
+    """The language model inside a multimodal wrapper, as a causal model of its own."""
+    from transformers import AutoModelForCausalLM
+
+    language_model = getattr(model.base_model, "language_model", None)
+    if language_model is None:
+        return model
+    with torch.device("meta"):
+        text = AutoModelForCausalLM.from_config(model.config.get_text_config(), attn_implementation="eager")
+    setattr(text, text.base_model_prefix, language_model)
+    text.lm_head, text.generation_config = model.lm_head, model.generation_config
+    return text

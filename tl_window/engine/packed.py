@@ -1,0 +1,159 @@
+"""The fast route: compute each distinct state of a batch once, block by block, on a twin of the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from tl_window.engine.attention import Lanes
+from tl_window.engine.readout import Readout, Watch
+from tl_window.engine.rows import Edits, Row, Site
+from tl_window.engine.trie import Ints, Nodes, Trie
+
+CHUNK_NODES = {"cpu": 1024}  # keeps a block's temporaries in the processor's cache
+
+
+class Twin(Protocol):
+    """A model's own blocks and weights, run on a flat list of tokens with attention left to the caller."""
+
+    down: Sequence[nn.Module | None]  # each layer's down-projection, whose input is the neurons
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
+        """The first residual, and whatever else the blocks need to know about these tokens."""
+
+    def block(self, layer: int, resid: Tensor, context: Any, origin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        """Run one block. `origin` says which embedded token each residual stands for."""
+
+    def unembed(self, resid: Tensor) -> Tensor: ...
+
+
+@dataclass
+class _Chunk:
+    """The nodes that go through a block together."""
+
+    part: slice
+    row: Int[Tensor, "node"]
+    position: Int[Tensor, "node"]
+    origin: Int[Tensor, "node"]
+    lanes: Lanes
+
+
+class PackedBatch:
+    """Rows that will take up to `steps` more tokens."""
+
+    def __init__(self, twin: Twin, rows: Sequence[Row], steps: int, device: torch.device) -> None:
+        self._twin, self._rows, self._steps, self._device = twin, rows, steps, device
+        self._trie = Trie(rows, steps)
+        self._edits = Edits(rows, device)
+        self._pools: dict[int, Tensor] = {}
+
+    def prefill(self, watch: Watch) -> Readout:
+        tokens = [row.tokens for row in self._rows]
+        offsets = np.cumsum([0, *map(len, tokens)])
+        reads = np.concatenate([offsets[i] + np.array(row.positions) for i, row in enumerate(self._rows)])
+        return self._run(range(len(tokens)), tokens, reads, watch)
+
+    def step(self, live: Sequence[int], tokens: Sequence[int], watch: Watch) -> Readout:
+        return self._run(live, [(token,) for token in tokens], np.arange(len(live)), watch)
+
+    def _tensor(self, array: Ints) -> Int[Tensor, "n"]:
+        return torch.from_numpy(array).to(self._device, non_blocking=True)
+
+    def _run(self, live: Sequence[int], tokens: Sequence[Sequence[int]], reads: Ints, watch: Watch) -> Readout:
+        stages = dict(zip(self._trie.starts, self._trie.extend(live, tokens), strict=True))
+        nodes = embedded = stages[0]
+        flat = np.array([token for new in tokens for token in new], np.int64)
+        resid, context = self._twin.embed(self._tensor(flat[nodes.first]), self._tensor(nodes.position))
+        seen: dict[Site, Tensor] = {}
+        n_layers = len(self._twin.down)
+
+        for layer in range(n_layers + 1):
+            if layer in stages:
+                below, nodes = nodes, stages[layer]
+                if len(nodes.first) > len(below.first):  # rows part ways here
+                    resid = resid[self._tensor(below.of_token[nodes.first])]
+                row, position, read = map(self._tensor, (nodes.row, nodes.position, nodes.of_token[reads]))
+                chunks = self._chunks(nodes, row, position, self._tensor(embedded.of_token[nodes.first]))
+            site = Site("resid", layer - 1)
+            resid = self._edits.apply(site, resid, row, position)
+            if site in watch:
+                seen[site] = watch[site](resid[read])
+            if layer == n_layers:
+                break
+            site = Site("mlp", layer)
+            neurons: list[Tensor] | None = [] if site in watch else None
+            outputs = [self._block(layer, resid[chunk.part], context, nodes, chunk, neurons) for chunk in chunks]
+            resid = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+            if neurons:
+                seen[site] = watch[site](torch.cat(neurons)[read])
+            if not self._steps:
+                self._pools.pop(layer, None)
+
+        distinct, index = np.unique(nodes.of_token[reads], return_inverse=True)
+        return Readout(resid[self._tensor(distinct)], self._tensor(index), self._twin.unembed, seen)
+
+    def _chunks(
+        self, nodes: Nodes, row: Int[Tensor, "node"], position: Int[Tensor, "node"], origin: Int[Tensor, "node"]
+    ) -> list[_Chunk]:
+        # Autograd cannot follow writes into the pool, so a differentiated pass runs in one piece.
+        n = len(row)
+        pieces = 1 if torch.is_grad_enabled() else -(-n // CHUNK_NODES.get(self._device.type, 16384))
+        parts = [slice(n * i // pieces, n * (i + 1) // pieces) for i in range(pieces)]
+        return [_Chunk(p, row[p], position[p], origin[p], Lanes(nodes, p, self._device)) for p in parts]
+
+    def _block(
+        self,
+        layer: int,
+        resid: Float[Tensor, "node d_model"],
+        context: Any,
+        nodes: Nodes,
+        chunk: _Chunk,
+        neurons: list[Tensor] | None,
+    ) -> Float[Tensor, "node d_model"]:
+        site, down = Site("mlp", layer), self._twin.down[layer]
+        run = partial(self._twin.block, layer, resid, context, chunk.origin, partial(self._attend, layer, nodes, chunk))
+        if down is None or (neurons is None and site not in self._edits.sites):
+            return run()
+
+        def at_neurons(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            edited = self._edits.apply(site, inputs[0].flatten(0, -2), chunk.row, chunk.position)
+            if neurons is not None:
+                neurons.append(edited)
+            return edited.view_as(inputs[0])
+
+        with down.register_forward_pre_hook(at_neurons):
+            return run()
+
+    def _attend(
+        self,
+        layer: int,
+        nodes: Nodes,
+        chunk: _Chunk,
+        q: Float[Tensor, "node head d_head"],
+        k: Float[Tensor, "node kv_head d_head"],
+        v: Float[Tensor, "node kv_head d_head"],
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> Float[Tensor, "node head d_head"]:
+        pool = new = torch.stack([k, v], 1)
+        if self._steps or len(new) < len(nodes.first):
+            if layer not in self._pools:
+                self._pools[layer] = _empty(len(nodes.first) + self._steps * len(self._rows), new)
+            pool = self._pools[layer]
+            pool[nodes.offset :][chunk.part] = new
+        return chunk.lanes.attend(q, pool, scale, window, softcap)
+
+
+def _empty(slots: int, like: Float[Tensor, "node 2 kv_head d_head"]) -> Float[Tensor, "slot 2 kv_head d_head"]:
+    shape = (slots, *like.shape[1:])
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    # NumPy asks the kernel for huge pages, which makes the first touch of a large array several times cheaper.
+    return torch.from_numpy(np.empty(prod(shape) * like.element_size(), np.uint8)).view(like.dtype).view(shape)

@@ -1,0 +1,106 @@
+"""The route through the model's own forward pass and hook points: slower, and right for every model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tl_window.engine.kernels import UseOneDNN
+from tl_window.engine.lens import Lens
+from tl_window.engine.readout import Readout, Watch
+from tl_window.engine.rows import Edits, Row, Site
+
+
+class PaddedBatch:
+    """Rows as one padded tensor: on the left when they will grow, otherwise on the right."""
+
+    def __init__(self, lens: Lens, rows: Sequence[Row], steps: int, kernel: str, cache: bool) -> None:
+        self._lens, self._rows, self._kernel, self._device = lens, rows, kernel, lens.device
+        self._edits = Edits(rows, self._device)
+        self._live: Sequence[int] = range(len(rows))
+        self._left, self._caching = steps > 0, cache and steps > 0
+        self._cache: Any = None
+        self._points = lens.model.hook_dict
+        self._last_logits_only = self._caching and lens.wrapped is not None and not lens.user_hooks()
+        pad = partial(pad_sequence, batch_first=True, padding_side="left" if self._left else "right")
+        self._tokens = pad([torch.tensor(row.tokens) for row in rows]).to(self._device)
+        self._position = pad([torch.arange(len(row.tokens)) for row in rows], padding_value=-1).to(self._device)
+
+    def prefill(self, watch: Watch) -> Readout:
+        reads = [
+            (i, position - len(row.tokens) * self._left) for i, row in enumerate(self._rows) for position in row.positions
+        ]
+        return self._run(self._tokens.shape[1], torch.tensor(reads).T, watch)
+
+    def step(self, live: Sequence[int], tokens: Sequence[int], watch: Watch) -> Readout:
+        if len(live) < len(self._live):
+            place = {row: i for i, row in enumerate(self._live)}
+            self._keep(torch.tensor([place[row] for row in live], device=self._device))
+            self._live = live
+        self._tokens = torch.cat([self._tokens, self._tokens.new_tensor(tokens)[:, None]], 1)
+        self._position = torch.cat([self._position, self._position[:, -1:] + 1], 1)
+        reads = torch.tensor([(i, -1) for i in range(len(live))]).T
+        return self._run(1 if self._caching else self._tokens.shape[1], reads, watch)
+
+    def _keep(self, index: Int[Tensor, "row"]) -> None:
+        self._tokens, self._position = self._tokens[index], self._position[index]
+        if self._caching and self._lens.wrapped is not None:
+            self._cache.reorder_cache(index)
+        elif self._caching:
+            self._cache.previous_attention_mask = self._cache.previous_attention_mask[index]
+            for entry in self._cache.entries:
+                here = index.to(entry.past_keys.device)
+                entry.past_keys, entry.past_values = entry.past_keys[here], entry.past_values[here]
+
+    def _run(self, new: int, reads: Int[Tensor, "2 read"], watch: Watch) -> Readout:
+        position = self._position[:, -new:]
+        row = position.new_tensor(self._live)[:, None].expand_as(position)
+        seen: dict[Site, Tensor] = {}
+        fired: Counter[Site] = Counter()
+
+        def at(site: Site, _module: Any, _inputs: Any, values: Tensor) -> Tensor:
+            fired[site] += 1
+            values = self._edits.apply(site, values, row, position)
+            if site in watch:
+                seen[site] = watch[site](values[reads[0], reads[1]].to(self._device))
+            return values
+
+        sites = {*self._edits.sites, *watch}
+        with ExitStack() as stack:
+            stack.enter_context(self._lens.without_dropout())
+            if self._kernel == "onednn" and not torch.is_grad_enabled():
+                stack.enter_context(UseOneDNN())
+            for site in sites:
+                if point := self._points.get(self._lens.hook_name(site)):
+                    stack.enter_context(point.register_forward_hook(partial(at, site)))
+            logits = self._forward(new)
+        for site in sites:
+            if fired[site] != 1:
+                raise RuntimeError(
+                    f"The hook point {self._lens.hook_name(site)} fired {fired[site]} times in one pass, not once, "
+                    "so this model cannot be dosed there. See docs/models.md for the models that can."
+                )
+        picked = logits[reads[0], reads[1]].to(self._device)
+        return Readout(picked, torch.arange(len(picked), device=self._device), lambda logits: logits, seen)
+
+    def _forward(self, new: int) -> Float[Tensor, "row position vocab"]:
+        model, tokens, mask = self._lens.model, self._tokens[:, -new:], (self._position >= 0).long()
+        if not self._caching:
+            return model(tokens, attention_mask=mask)
+        if self._lens.wrapped is not None:
+            logits, self._cache = model(
+                tokens, attention_mask=mask, past_key_values=self._cache, use_cache=True,
+                logits_to_keep=int(self._last_logits_only), return_type="logits_and_cache",
+            )  # fmt: skip
+            return logits
+        if self._cache is None:
+            from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
+
+            self._cache = TransformerLensKeyValueCache.init_cache(model.cfg, self._device, len(tokens))
+        return model(tokens, attention_mask=mask[:, -new:], past_kv_cache=self._cache)

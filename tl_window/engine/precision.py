@@ -1,0 +1,70 @@
+"""Run a half-precision model in fp32, without changing it or holding a second copy of its weights."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+class _Widen(TorchFunctionMode):
+    """Upcasts each half-precision tensor as an operation meets it, and forgets the copy afterwards."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sources: dict[int, Tensor] = {}  # a live copy's address, and the weight it was made from
+
+    def _copy(self, weight: Tensor) -> Tensor:
+        wide = weight.detach().float()
+        if wide.ndim > 1:
+            storage = wide.untyped_storage()
+            self._sources[storage.data_ptr()] = weight
+            weakref.finalize(storage, self._sources.pop, storage.data_ptr(), None)
+        return wide
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.dtype in HALF:
+            return self._copy(value)
+        if type(value) in (list, tuple):
+            return type(value)(map(self._widen, value))
+        return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in _UNTOUCHED or (name.endswith("_") and not name.endswith("__")):
+            return func(*args, **kwargs)
+        if name in _LOOKUPS:  # upcast the few rows that are taken, not the whole table
+            return self._widen(func(*args, **kwargs))
+        return func(*self._widen(args), **{key: self._widen(value) for key, value in kwargs.items()})
+
+    def pack(self, saved: Tensor) -> Any:
+        """Have autograd keep the half-precision weight in place of its copy."""
+        source = self._sources.get(saved.untyped_storage().data_ptr())
+        return saved.detach() if source is None else (source, saved.shape, saved.stride(), saved.storage_offset())
+
+    def unpack(self, packed: Any) -> Tensor:
+        return packed if isinstance(packed, Tensor) else self._copy(packed[0]).as_strided(*packed[1:])
+
+
+# Operations that compute nothing, and would only make copies.
+_UNTOUCHED = {
+    *("__get__", "__set__", "__setitem__", "__len__", "size", "dim", "numel", "stride", "data_ptr", "element_size"),
+    *("is_floating_point", "detach", "contiguous", "permute", "transpose", "reshape", "view", "untyped_storage"),
+}
+_LOOKUPS = {"embedding", "__getitem__"}
+
+
+@contextmanager
+def widened(dtype: torch.dtype) -> Iterator[None]:
+    """Compute in fp32 inside, if the model's `dtype` is narrower."""
+    if dtype not in HALF:
+        yield
+        return
+    mode = _Widen()
+    with mode, torch.autograd.graph.saved_tensors_hooks(mode.pack, mode.unpack):
+        yield

@@ -1,0 +1,22 @@
+"""How much one call accepts, and the checks that every entry point shares."""
+
+from numbers import Integral
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_PROMPTS = 100_000
+MAX_ROWS = 5_000_000
+
+
+def check_rows(rows: int) -> None:
+    """Refuse a call that would generate more replies than one result should hold."""
+    if rows > MAX_ROWS:
+        raise ValueError(
+            f"This call needs up to {rows:,} replies; the limit is {MAX_ROWS:,}. Use fewer prompts or doses, "
+            "split the neurons over several calls, or let tw.scan narrow them down."
+        )
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
