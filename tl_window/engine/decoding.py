@@ -12,6 +12,7 @@ from tl_window.engine.lens import Lens
 from tl_window.engine.readout import NOT_FINITE, Batch
 from tl_window.engine.rows import Row
 from tl_window.geometry import alignment
+from tl_window.progress import report
 
 GiveUp = Callable[[list[int]], bool]
 
@@ -50,6 +51,7 @@ def decode(
         live = [i for i in live if rollouts[i].stop == "horizon" and len(rollouts[i].tokens) < horizon]
         if not live:
             break
+        report(len(rollouts[live[0]].tokens) / horizon)
         readout = batch.step(live, [rollouts[i].tokens[-1] for i in live], probes.watch(live))
     for rollout, cosine in zip(rollouts, (probes.total / probes.steps).tolist(), strict=True):
         rollout.cosine = cosine

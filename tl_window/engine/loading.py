@@ -1,6 +1,7 @@
 """Load a checkpoint as a text-only TransformerLens model."""
 
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ def load(
     """
     from transformer_lens.model_bridge import TransformerBridge
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+    from transformers.utils import cached_file
 
     name = str(name_or_folder)
     device = _device(device)
@@ -43,6 +45,8 @@ def load(
     )  # fmt: skip
     model = _text_only(model)
     model.config.architectures = [type(model).__name__]
+    if not Path(name).is_dir():
+        model.config._commit_hash = Path(cached_file(name, "config.json", revision=revision)).parent.name
     return TransformerBridge.boot_transformers(
         name, hf_model=model.eval(), dtype=model.dtype, revision=revision, device=None if device == "auto" else device
     )

@@ -38,20 +38,24 @@ class Readout:
         tops = (logits.max(-1) for logits in self._logits())
         return torch.cat([token.where(top.isfinite(), NOT_FINITE) for top, token in tops])[self.index].tolist()
 
-    def log_probs(self, tokens: Sequence[int]) -> tuple[Float[Tensor, "read"], Float[Tensor, "read"]]:
-        """The log-probability of one token at each read, and the entropy there, in nats. Both are finite
-        where the logits hold −inf."""
+    def log_probs(self, tokens: Sequence[int]) -> Float[Tensor, "read"]:
+        """The log-probability of one token at each read, in nats."""
+        return self._pick(tokens, lambda logits: logits.log_softmax(-1))
+
+    def regret(self, tokens: Sequence[int]) -> Float[Tensor, "read"]:
+        """By how many nats the model prefers its own choice to one token at each read."""
+        return -self._pick(tokens, lambda logits: logits.sub_(logits.amax(-1, keepdim=True)))
+
+    def _pick(self, tokens: Sequence[int], normalise: Callable[[Tensor], Tensor]) -> Float[Tensor, "read"]:
         wanted = torch.tensor(tokens, device=self.index.device)
-        picked, entropies, first = torch.zeros(len(tokens), device=wanted.device), [], 0
+        picked, first = torch.zeros(len(tokens), device=wanted.device), 0
         for logits in self._logits():
-            logp = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+            scores = normalise(logits.to(torch.promote_types(logits.dtype, torch.float32)))
             local = self.index - first
-            here = (local >= 0) & (local < len(logp))
-            picked = torch.where(here, logp[local.clamp(0, len(logp) - 1), wanted], picked)
-            floored = logp.detach().clamp(min=-80)  # exp is slow where it underflows
-            entropies.append(-floored.exp().mul_(floored).sum(-1))
-            first += len(logp)
-        return picked.clamp(min=-1e4), torch.cat(entropies)[self.index]
+            here = (local >= 0) & (local < len(scores))
+            picked = torch.where(here, scores[local.clamp(0, len(scores) - 1), wanted], picked)
+            first += len(scores)
+        return picked.clamp(min=-1e4)  # a banned token's −inf must not reach a mean
 
 
 class Batch(Protocol):

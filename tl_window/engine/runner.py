@@ -15,7 +15,7 @@ from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.routing import Router
 from tl_window.engine.rows import Row
 from tl_window.engine.text import Codec
-from tl_window.progress import bar
+from tl_window.progress import Progress
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 class Engine:
     """Rolls rows out greedily, or runs them teacher-forced.
 
-    `passes` counts the rows run, by kind: `rollout`, `forward`, and whatever else callers add.
+    `passes` counts the rows run `forward`, `backward` and as a `rollout`.
     """
 
     def __init__(self, model: Any, *, chat: bool | None, memory: float | None, fast: bool, cache: bool) -> None:
@@ -50,11 +50,12 @@ class Engine:
         """
         footprint = Footprint(self.lens, self.router.why_padded() is not None, grad)
         budget, start = self.memory or available(self.lens.device), 0
-        with bar(description, len(groups), "row") as progress:
+        with Progress(description, len(groups)) as progress:
             while start < len(groups):
                 stop, cost = self._fit(groups, start, footprint, steps, budget)
                 try:
-                    result = work(slice(start, stop))
+                    with progress.part(stop - start):
+                        result = work(slice(start, stop))
                 except (MemoryError, RuntimeError) as error:
                     if not is_out_of_memory(error):
                         raise
@@ -65,7 +66,6 @@ class Engine:
                         ) from error
                     self.memory = budget = cost / 2
                     continue
-                progress.update(stop - start)
                 start = stop
                 yield result
 

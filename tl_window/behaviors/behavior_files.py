@@ -1,0 +1,94 @@
+"""Behaviours by name, or from a TOML file."""
+
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from tl_window.behaviors.arithmetic import framing, operator, sort_direction
+from tl_window.behaviors.behavior import Behavior, Margin
+from tl_window.behaviors.formats import json_format, matching, numbered_list
+from tl_window.behaviors.languages import language
+from tl_window.behaviors.prompt_files import read_prompts, read_text
+from tl_window.storage.files import PathLike
+
+BUILT_IN: dict[str, Callable[[], Behavior]] = {
+    "operator": operator,
+    "language": language,
+    "framing": framing,
+    "json": json_format,
+    "sort_direction": sort_direction,
+    "numbered_list": numbered_list,
+}
+Source = str | list[Any]  # a file's name, or the prompts themselves
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class _Contrast(_Strict):
+    with_it: Source
+    without_it: Source
+
+
+class _Margin(_Strict):
+    target: str | list[str]
+    default: str | list[str]
+    first_token: bool = False
+    normalize: bool = False
+
+
+class _File(_Strict):
+    prompts: Source
+    contrast: _Contrast | None = None
+    detector: str | None = None
+    regex: str | None = None
+    margin: _Margin | None = None
+    horizon: int | None = None
+    level: float | None = None
+    expected_trigger: float | None = None
+    system: str | None = None
+    name: str | None = None
+
+
+def named(name: str) -> Behavior:
+    """A built-in behaviour by its name, such as `operator` or `language:fr`."""
+    kind, _, code = name.replace("-", "_").partition(":")
+    if kind not in BUILT_IN or (code and kind != "language"):
+        raise ValueError(
+            f"There is no built-in behaviour {name!r}. Choose from {', '.join(BUILT_IN)} (or language:CODE), "
+            "or give a .toml file."
+        )
+    return language(code) if code else BUILT_IN[kind]()
+
+
+def read_behavior(path: PathLike) -> Behavior:
+    """A behaviour from a TOML file. The prompt files that it names are found beside it."""
+    path = Path(path).expanduser()
+    text = read_text(path)
+    try:
+        return _build(_File.model_validate(tomllib.loads(text)), path)
+    except ValidationError as error:
+        faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg'].lower()}" for e in error.errors())
+        raise ValueError(f"{path}: {faults}. The keys are {', '.join(_File.model_fields)}.") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _build(spec: _File, path: Path) -> Behavior:
+    def prompts(source: Source) -> list[Any]:
+        return read_prompts(path.parent / Path(source).expanduser()) if isinstance(source, str) else source
+
+    if spec.detector is not None and spec.regex is not None:
+        raise ValueError("it has both a detector and a regex. Keep one.")
+    fields = spec.model_dump(include={"horizon", "level", "expected_trigger", "system"}, exclude_none=True)
+    fields |= {"prompts": prompts(spec.prompts), "name": spec.name or path.stem}
+    fields["contrast"] = spec.contrast and (prompts(spec.contrast.with_it), prompts(spec.contrast.without_it))
+    if spec.margin:
+        fields["margin"] = Margin(**spec.margin.model_dump())
+    if spec.detector is not None:
+        return named(spec.detector).but(**fields)
+    return Behavior(detect=None if spec.regex is None else matching(spec.regex), **fields)

@@ -1,0 +1,112 @@
+"""Measure a model's residual stream on generic text."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_window.criteria import Criteria
+from tl_window.doses import Dose, Neuron
+from tl_window.engine.rows import Row, Site, Write
+from tl_window.engine.runner import Engine
+from tl_window.geometry import alignment, participation_ratio, visible
+from tl_window.prompts import as_prompts
+from tl_window.subject import Subject
+
+GENERIC_PROMPTS = (
+    "How is bread made?",
+    "Tell me about horses.",
+    "Why do leaves change colour?",
+    "What does a bank do?",
+    "Describe a winter morning.",
+    "How does a clock work?",
+    "Who was Isaac Newton?",
+    "Suggest a weekend hobby.",
+    "What is a volcano?",
+    "Explain how maps help us.",
+    "Why is exercise healthy?",
+    "What happens at an airport?",
+)
+REPLY_TOKENS = 20
+
+
+def calibrate(
+    model: Any,
+    prompts: object = GENERIC_PROMPTS,
+    *,
+    chat: bool | None = None,
+    criteria: Criteria | None = None,
+    memory: float | None = None,
+    fast: bool = True,
+    cache: bool = True,
+) -> Subject:
+    """Measure ‖r‖ and the participation ratio of every layer, at the reply positions of generic `prompts`.
+
+    `chat=False` sends plain text even where there is a chat template. `memory` caps a batch, in bytes.
+    `fast=False` keeps to the model's own forward pass. `cache=False` also runs the whole, unpadded sequence
+    at every step, for hooks of yours that index positions.
+    """
+    if memory is not None and not memory >= 1e3:
+        raise ValueError(f"memory is in bytes, such as 2e9; got {memory}.")
+    engine = Engine(model, chat=chat, memory=memory, fast=fast, cache=cache)
+    lens = engine.lens
+    ids = [engine.codec.prompt(prompt, room=2) for prompt in as_prompts(prompts)]
+    rollouts = engine.rollout([Row(i) for i in ids], min(REPLY_TOKENS, lens.context - max(map(len, ids))))
+    # Reply positions only: the first token is an attention sink, and its norm would swamp the rest.
+    replies = [tuple(rollout.tokens) or prompt[-1:] for prompt, rollout in zip(ids, rollouts, strict=True)]
+    generic = [Row(p, opening=r, reads=tuple(range(1, len(r) + 1))) for p, r in zip(ids, replies, strict=True)]
+
+    def summarise(rows: Sequence[Row]) -> tuple[Tensor, Tensor, Tensor]:
+        seen = engine.forward(rows, {Site("resid", layer): Tensor.cpu for layer in range(lens.n_layers)}).seen
+        resid = visible(torch.stack([seen[site] for site in sorted(seen)]), lens.centred)
+        norms = resid.norm(dim=-1)
+        return norms, participation_ratio(resid), (resid / norms[..., None]).sum(1, keepdim=True)
+
+    norms, ratios, directions = (torch.cat(x, 1) for x in zip(*engine.forced(generic, summarise, "calibrating"), strict=True))
+    if not norms.isfinite().all():
+        raise ValueError("The undosed model's residual is not finite. Load it in bfloat16 or float32.")
+    subject = Subject(
+        engine, criteria or Criteria(), norms.quantile(0.5, 1), ratios.quantile(0.5, 1), directions.sum(1) / norms.shape[1], generic
+    )
+    subject.post_norm = _has_post_norm(subject)
+    return subject
+
+
+def _has_post_norm(subject: Subject) -> bool:
+    """Dose a neuron through its activation and by injection, and see whether the residual moves alike."""
+    dense = [layer for layer, width in enumerate(subject.engine.lens.widths) if width]
+    prompt, gaps = subject.generic[0].prompt, []
+    for layer in dense[len(dense) // 4 :: max(1, len(dense) // 3)]:
+        neuron, site = Neuron(layer, int(subject.budgets(layer).argmin())), Site("resid", layer)
+        rows = [Row(prompt, subject.writes([Dose(neuron, 1.0, mode)])) for mode in ("inject", "neuron")]
+        with torch.no_grad():
+            injected, driven = subject.engine.forward(rows, {site: Tensor.float}).seen[site]
+        gaps.append(float((injected - driven).norm() / injected.norm()))
+    return 2 * sum(gap > 0.05 for gap in gaps) > len(gaps)
+
+
+def measure_cosines(subject: Subject, doses: Sequence[tuple[Write, Write]]) -> list[float]:
+    """For each (write, probe): the residual's mean cosine with the probe under the write, on generic replies."""
+    sample, centred = subject.generic[:4], subject.engine.lens.centred
+    groups = [[replace(row, writes=(write,)) for row in sample] for write, _ in doses]
+
+    @torch.no_grad()
+    def work(part: slice) -> list[float]:
+        probes = [probe for _, probe in doses[part]]
+        rows = [row for group in groups[part] for row in group]
+        seen = subject.engine.forward(rows, {probe.site: Tensor.cpu for probe in probes}).seen
+        resids: list[Float[Tensor, "read d_model"]] = [seen[p.site].chunk(len(probes))[i] for i, p in enumerate(probes)]
+        return [float(alignment(r, p.vector, centred).mean()) for r, p in zip(resids, probes, strict=True) if p.vector is not None]
+
+    return [cosine for batch in subject.engine.batches(groups, work, "measuring cosines") for cosine in batch]
+
+
+def reach(subject: Subject, neurons: Sequence[Neuron], sign: int) -> list[float]:
+    """The largest cosine to which each neuron can drive the residual by its own activation, on one sign."""
+    most = torch.finfo(subject.engine.lens.dtype).max / 8
+    doses = [Dose(n, sign * min(1e3, most / subject.budget(n)), "neuron") for n in neurons]
+    cosines = measure_cosines(subject, [(subject.write(dose), subject.write(Dose(dose.target, 1))) for dose in doses])
+    return [sign * cosine for cosine in cosines]

@@ -1,0 +1,1 @@
+"""Ways to rank neurons, and the causal test of each ranking."""

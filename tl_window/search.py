@@ -1,0 +1,158 @@
+"""Find windows while running only the replies that decide an edge."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import count
+
+import numpy as np
+
+from tl_window.behaviors.behavior import Behavior, GroupDetector, detect_all
+from tl_window.coherence import Gate
+from tl_window.criteria import Criteria
+from tl_window.doses import Target
+from tl_window.edges import Windows, baseline_fault, windows
+from tl_window.geometry import ladder
+from tl_window.limits import check_rows
+from tl_window.stats import wilson
+from tl_window.storage.files import PathLike
+from tl_window.subject import Subject
+from tl_window.sweeps import Cell, Sweeper, checked_targets, name_targets, sweeping
+from tl_window.trials import Lab, controlled
+
+RUNGS = [g for g in ladder() if g > 0]
+SCOUTS = 3  # prompts that try a rung first; each rung takes the next three
+FIRST_CLIMB, CLIMB = 7, 2  # rungs added in the first round, and in each after it
+GAUGED_RUNGS = 2  # how far below the ceiling a stray collapse is looked into
+
+
+@dataclass
+class Rung:
+    """What is known at one dose: for each prompt that was run, whether its reply was coherent, and a hit too."""
+
+    coherent: dict[int, bool] = field(default_factory=dict)
+    controlled: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Decides, from one branch's rungs so far, how many prompts each rung should have.
+
+    Hits need not rise with dose and windows can be narrow, so no rung under the ceiling is skipped. The search
+    is coarse in prompts instead: a few scouts try each rung, and only a hit or the ceiling draws the rest.
+    """
+
+    prompts: int
+    scouts: int
+    level: float
+    baseline_hits: frozenset[int]
+    criteria: Criteria
+
+    def wanted(self, rungs: Sequence[Rung]) -> dict[int, int]:
+        """Rung numbers, and the prompts that they should have in all. It is empty when the branch is finished."""
+        ceiling = next((i for i, rung in enumerate(rungs) if self._collapsed(rung)), len(rungs))
+        wants: dict[int, int] = {}
+        if ceiling == len(rungs):
+            top = min(len(rungs) + (CLIMB if rungs else FIRST_CLIMB), len(RUNGS))
+            wants |= dict.fromkeys(range(len(rungs), top), self.scouts)
+        if not wants:  # the climb is over: make sure of the rungs on either side of the ceiling
+            for i in range(max(ceiling - GAUGED_RUNGS, 0), min(ceiling + 1, len(rungs))):
+                if i >= ceiling - 1 or not all(rungs[i].coherent.values()):
+                    wants[i] = self._to_settle(rungs[i])
+        for i, rung in enumerate(rungs[: ceiling + 1]):
+            if self._is_lead(rung):
+                wants[i] = self.prompts
+                if len(rung.coherent) == self.prompts and len(rung.controlled) >= self.level * self.prompts / 2:
+                    wants |= {j: self.prompts for j in (i - 1, i + 1) if 0 <= j <= min(ceiling, len(rungs) - 1)}
+        return {i: n for i, n in wants.items() if i >= len(rungs) or n > len(rungs[i].coherent)}
+
+    def _collapsed(self, rung: Rung) -> bool:
+        return sum(rung.coherent.values()) < self.criteria.coherent_share * len(rung.coherent)
+
+    def _is_lead(self, rung: Rung) -> bool:
+        # A prompt that hits undosed is no news, unless so many do that one more could open the window.
+        few = len(self.baseline_hits) < self.level * self.prompts / 2
+        return bool(rung.controlled - self.baseline_hits if few else rung.controlled)
+
+    def _to_settle(self, rung: Rung) -> int:
+        """How many prompts the rung needs before it is known to be coherent or collapsed."""
+        good, run, share = sum(rung.coherent.values()), len(rung.coherent), self.criteria.coherent_share
+        certain = good >= share * self.prompts or good + self.prompts - run < share * self.prompts
+        low, high = _interval(good, run, self.criteria.confidence)
+        if certain or not low < share < high:
+            return run
+        return min(run + max(2 if good in (0, run) else 3, run // 2), self.prompts)
+
+
+@cache
+def _interval(successes: int, trials: int, confidence: float) -> tuple[float, float]:
+    low, high = wilson(successes, trials, confidence)
+    return float(low), float(high)
+
+
+def prompt_order(prompts: int, rung: int, seed: int) -> list[int]:
+    """The order in which a rung takes its prompts: a fixed shuffle, moved on so that neighbours try other ones."""
+    return np.roll(np.random.default_rng(seed).permutation(prompts), -rung * SCOUTS).tolist()
+
+
+def search(sweeper: Sweeper, wanted: Iterable[tuple[Target, int]]) -> None:
+    """Measure what is needed to place the edges of each (target, sign), all of them in the same batches."""
+    behavior, criteria = sweeper.lab.behavior, sweeper.lab.subject.criteria
+    n, detect = len(behavior.prompts), behavior.detect
+    sweeper.measure(sweeper.baseline, "undosed replies")
+    baseline = sweeper.result([], {}).tables["baseline"]
+    if baseline_fault(baseline, behavior.level, criteria, detected=detect is not None):
+        return
+    # A group detector needs its whole group. At a low level, more scouts are needed to meet a hit.
+    scouts = n if isinstance(detect, GroupDetector) else min(n, max(SCOUTS, round(SCOUTS * 0.5 / behavior.level)))
+    policy = Policy(n, scouts, behavior.level, frozenset(baseline.prompt_index[controlled(baseline)]), criteria)
+    orders = [prompt_order(n, rung, criteria.seed) for rung in range(len(RUNGS))]
+    live: dict[tuple[Target, int], list[Rung]] = {branch: [] for branch in wanted}
+
+    for number in count(1):
+        jobs = []
+        for (target, sign), rungs in live.items():
+            for i, total in sorted(policy.wanted(rungs).items()):
+                rungs += [Rung()] * (i == len(rungs))
+                jobs.append((rungs[i], [Cell(target, sign * RUNGS[i], p) for p in orders[i][len(rungs[i].coherent) : total]]))
+        if not jobs:
+            return
+        records = iter(sweeper.measure([cell for _, cells in jobs for cell in cells], f"search, round {number}"))
+        for rung, cells in jobs:
+            found = {cell.prompt: next(records) for cell in cells}
+            rung.coherent |= {p: bool(record["coherent"]) for p, record in found.items()}
+            if detect is not None:
+                run = sorted(found)
+                hits = detect_all(detect, [behavior.prompts[p] for p in run], [found[p]["reply"] for p in run])
+                rung.controlled |= {p for p, hit in zip(run, hits, strict=True) if hit and rung.coherent[p]}
+
+
+def both_signs(targets: Iterable[Target]) -> list[tuple[Target, int]]:
+    return [(target, sign) for target in targets for sign in (1, -1)]
+
+
+def find_windows(
+    subject: Subject,
+    targets: object,
+    behavior: Behavior,
+    *,
+    mode: str | None = None,
+    gate: Gate = "default",
+    start: int | None = None,
+    out: PathLike | None = None,
+) -> Windows:
+    """The windows of `tw.windows(tw.sweep(...))`, from about a quarter of its replies.
+
+    By default a neuron is injected, or dosed through its activation where a norm follows the MLP.
+    """
+    behavior.need("detect")
+    found = checked_targets(subject, targets, mode, start)
+    check_rows(2 * len(found) * len(RUNGS) * len(behavior.prompts))
+    lab = Lab(subject, behavior, gate, give_up=True)
+    meta = lab.settings("find_windows", targets=name_targets(found), mode=mode, start=start)
+    with sweeping(lab, meta, out) as sweeper:
+        search(sweeper, both_signs(found))
+        result = windows(sweeper.result(found, meta))
+        if sweeper.journal.folder:
+            result.save(sweeper.journal.folder / "windows.parquet")
+    return result

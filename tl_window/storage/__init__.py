@@ -1,0 +1,1 @@
+"""Results, their file format, and the folders in which long runs keep their work."""

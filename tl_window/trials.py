@@ -1,0 +1,145 @@
+"""Replies under doses, gated and scored: what every experiment is made of."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from tl_window.behaviors.behavior import Behavior, Detector, detect_all, identify
+from tl_window.coherence import Gate, by_model, by_text, check_gate
+from tl_window.degeneration import is_stuck
+from tl_window.doses import Dose, Pin
+from tl_window.engine.rows import Row
+from tl_window.limits import check_count, check_rows
+from tl_window.prompts import as_prompts
+from tl_window.stats import wilson
+from tl_window.storage.journal import Record
+from tl_window.subject import Subject
+
+
+def generate(
+    subject: Subject,
+    prompts: object,
+    doses: object = (),
+    horizon: int = 32,
+    *,
+    opening: str = "",
+    system: str | None = None,
+) -> list[str]:
+    """Each prompt's greedy reply of up to `horizon` tokens, under a `Dose`, a `Pin`, or a list that act at once.
+
+    `opening` is forced at the start of every reply, and counts toward the horizon.
+    """
+    given = tuple(doses) if isinstance(doses, Iterable) else (doses,)
+    if not all(isinstance(dose, Dose | Pin) for dose in given):
+        raise TypeError(f'{doses!r:.80} is not a dose. Pass tw.Dose("L21/F2122", g=-0.4), a tw.Pin, or a list of them.')
+    check_count("horizon", horizon)
+    lab = Lab(subject, Behavior(as_prompts(prompts), horizon=horizon, system=system), lambda prompt, reply: True)
+    forced = subject.engine.codec.encode(opening)
+    records = lab.run([Trial(i, given, forced) for i in range(len(lab.ids))])
+    if any(record["stop"] == "non-finite" for record in records):
+        raise FloatingPointError("The model's logits were not finite under these doses. Lower them, or use a wider dtype.")
+    return [record["reply"] for record in records]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One of a behaviour's prompts, by number, under some doses."""
+
+    prompt: int
+    doses: tuple[Dose | Pin, ...] = ()
+    opening: tuple[int, ...] = ()
+
+
+class Lab:
+    """Runs trials of one behaviour. With `give_up`, a reply that is stuck in a loop is cut short."""
+
+    def __init__(self, subject: Subject, behavior: Behavior, gate: Gate = "default", give_up: bool = False) -> None:
+        check_gate(gate)
+        self.subject, self.behavior, self.gate = subject, behavior, gate
+        self.ids = subject.encode(behavior.prompts, behavior.horizon, behavior.system)
+        # Only the default gate is sure to fail a loop.
+        self._give_up = partial(is_stuck, behavior.horizon) if give_up and gate == "default" else None
+        self._verdicts: dict[tuple[tuple[int, ...], str], bool] = {}
+
+    def settings(self, call: str, **more: Any) -> dict[str, Any]:
+        """What a result keeps of how it was made."""
+        gate = self.gate if isinstance(self.gate, str) else identify(self.gate)
+        return {"call": call, **self.subject.describe(), "behavior": self.behavior.describe(), "gate": gate, **more}
+
+    def run(self, trials: Sequence[Trial]) -> list[Record]:
+        """For each trial its `reply`, why it stopped, whether it is `coherent`, the measured `cosine` with its
+        first dose's write, and the `cuts` at which its tokens end."""
+        subject, codec, horizon = self.subject, self.subject.engine.codec, self.behavior.horizon
+        if any(len(trial.opening) >= horizon for trial in trials):
+            raise ValueError(f"The forced opening fills the horizon of {horizon} tokens. Raise the horizon.")
+        edits = {
+            doses: (subject.writes(doses), subject.write(Dose(doses[0].target, 1)) if doses else None)
+            for doses in dict.fromkeys(trial.doses for trial in trials)
+        }
+        rows = [Row(self.ids[t.prompt], edits[t.doses][0], t.opening, probe=edits[t.doses][1]) for t in trials]
+        records: list[Record] = []
+        for row, rollout in zip(rows, subject.engine.rollout(rows, horizon, self._give_up), strict=True):
+            reply = codec.reply(row.prompt, rollout.tokens)
+            # An overflow says nothing about coherence.
+            settled = {"collapse": False, "non-finite": None}.get(rollout.stop, True)
+            cuts = codec.cuts(reply, rollout.tokens)
+            records.append({"reply": reply, "coherent": settled, "cosine": rollout.cosine, "stop": rollout.stop, "cuts": cuts})
+
+        judged = [(trial.prompt, record) for trial, record in zip(trials, records, strict=True) if record["coherent"]]
+        if self.gate == "default":
+            verdicts = by_model(subject, [(self.ids[i], record["reply"]) for i, record in judged], self._verdicts)
+        else:
+            prompts = [self.behavior.prompts[i] for i, _ in judged]
+            verdicts = by_text(self.gate, subject.criteria, prompts, [record["reply"] for _, record in judged])
+        for (_, record), verdict in zip(judged, verdicts, strict=True):
+            record["coherent"] = verdict
+        return records
+
+    def table(self, labels: Sequence[Mapping[str, Any]], trials: Sequence[Trial], records: Sequence[Record]) -> pd.DataFrame:
+        """Records as rows, with the detector's verdicts. Trials with the same labels are one dose's replies."""
+        prompts = self.behavior.prompts
+        rows = [
+            {**label, "prompt": prompts[trial.prompt], "hit": None, **record, "prompt_index": trial.prompt}
+            for label, trial, record in zip(labels, trials, records, strict=True)
+        ]
+        first = [*labels[0], "prompt", "reply", "hit", "coherent"]
+        table = pd.DataFrame(rows, columns=list(dict.fromkeys([*first, *rows[0]]))).astype({"coherent": "boolean"})
+        return scored(table, self.behavior.detect, list(labels[0]))
+
+    def conditions(self, conditions: Sequence[tuple[Mapping[str, Any], Sequence[Dose | Pin]]]) -> pd.DataFrame:
+        """Every prompt under each (labels, doses) pair, as a table."""
+        check_rows(len(conditions) * len(self.ids))
+        trials = [Trial(i, tuple(doses)) for _, doses in conditions for i in range(len(self.ids))]
+        return self.table([labels for labels, _ in conditions for _ in self.ids], trials, self.run(trials))
+
+
+def scored(table: pd.DataFrame, detect: Detector | None, dose: Sequence[str]) -> pd.DataFrame:
+    """The table with `hit` filled in. The columns in `dose` say which replies a group detector sees together."""
+    table = table.reset_index(drop=True)
+    hit = pd.Series(pd.NA, table.index, "boolean")
+    if detect is not None:
+        for _, group in table[table.stop != "non-finite"].groupby(list(dose), dropna=False, sort=False):
+            hit[group.index] = pd.array(detect_all(detect, list(group.prompt), list(group.reply)), "boolean")
+    return table.assign(hit=hit)
+
+
+def controlled(table: pd.DataFrame) -> pd.Series:
+    """Which replies are both hit and coherent."""
+    return (table.hit & table.coherent).fillna(False).astype(bool)
+
+
+def with_interval(counts: pd.DataFrame, confidence: float, successes: str = "count", name: str = "rate") -> pd.DataFrame:
+    """A table of counts out of `n`, with their rate and its Wilson interval."""
+    low, high = wilson(counts[successes].to_numpy(), counts.n.to_numpy(), confidence)
+    return counts.assign(**{name: counts[successes] / counts.n.where(counts.n > 0), f"{name}_low": low, f"{name}_high": high})
+
+
+def rates(table: pd.DataFrame, by: Sequence[str], confidence: float) -> pd.DataFrame:
+    """For each group: `n` replies, the shares `hit` and `coherent`, and the `rate` of both, with its interval."""
+    flags = table.assign(count=controlled(table), hit=table.hit.fillna(False), coherent=table.coherent.fillna(False))
+    groups = flags.groupby(list(by), dropna=False, sort=False)
+    counts = groups.agg(n=("count", "size"), hit=("hit", "mean"), coherent=("coherent", "mean"), count=("count", "sum"))
+    return with_interval(counts.astype({"hit": float, "coherent": float}).reset_index(), confidence)
