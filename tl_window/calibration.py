@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_window.criteria import Criteria
-from tl_window.doses import Dose, Neuron
+from tl_window.doses import Dose, Neuron, Pin
 from tl_window.engine.rows import Row, Site, Write
 from tl_window.engine.runner import Engine
 from tl_window.geometry import alignment, participation_ratio, visible
@@ -88,18 +88,18 @@ def _has_post_norm(subject: Subject) -> bool:
     return 2 * sum(gap > 0.05 for gap in gaps) > len(gaps)
 
 
-def measure_cosines(subject: Subject, doses: Sequence[tuple[Write, Write]]) -> list[float]:
-    """For each (write, probe): the residual's mean cosine with the probe under the write, on generic replies."""
-    sample, centred = subject.generic[:4], subject.engine.lens.centred
-    groups = [[replace(row, writes=(write,)) for row in sample] for write, _ in doses]
+def measure_cosines(subject: Subject, doses: Sequence[Dose | Pin]) -> list[float]:
+    """Under each dose, the residual's mean cosine with the dosed write, on generic replies."""
+    groups = [[replace(row, writes=subject.writes([dose])) for row in subject.generic[:4]] for dose in doses]
 
     @torch.no_grad()
     def work(part: slice) -> list[float]:
-        probes = [probe for _, probe in doses[part]]
-        rows = [row for group in groups[part] for row in group]
-        seen = subject.engine.forward(rows, {probe.site: Tensor.cpu for probe in probes}).seen
-        resids: list[Float[Tensor, "read d_model"]] = [seen[p.site].chunk(len(probes))[i] for i, p in enumerate(probes)]
-        return [float(alignment(r, p.vector, centred).mean()) for r, p in zip(resids, probes, strict=True) if p.vector is not None]
+        targets = [subject.target(dose.target) for dose in doses[part]]
+        watch = {Site("resid", target.layer): Tensor.cpu for target in targets}
+        seen = subject.engine.forward([row for group in groups[part] for row in group], watch).seen
+        own = [seen[Site("resid", target.layer)].chunk(len(targets))[i] for i, target in enumerate(targets)]
+        centred = subject.engine.lens.centred
+        return [float(alignment(r, subject.vector(t), centred).mean()) for r, t in zip(own, targets, strict=True)]
 
     return [cosine for batch in subject.engine.batches(groups, work, "measuring cosines") for cosine in batch]
 
@@ -107,6 +107,5 @@ def measure_cosines(subject: Subject, doses: Sequence[tuple[Write, Write]]) -> l
 def reach(subject: Subject, neurons: Sequence[Neuron], sign: int) -> list[float]:
     """The largest cosine to which each neuron can drive the residual by its own activation, on one sign."""
     most = torch.finfo(subject.engine.lens.dtype).max / 8
-    doses = [Dose(n, sign * min(1e3, most / subject.budget(n)), "neuron") for n in neurons]
-    cosines = measure_cosines(subject, [(subject.write(dose), subject.write(Dose(dose.target, 1))) for dose in doses])
-    return [sign * cosine for cosine in cosines]
+    doses = [Dose(neuron, sign * min(1e3, most / subject.budget(neuron)), "neuron") for neuron in neurons]
+    return [sign * cosine for cosine in measure_cosines(subject, doses)]

@@ -30,6 +30,7 @@ class Verdict(StrEnum):
     DECOUPLED = "decoupled"
 
 
+UNMEASURED = list(Verdict)[:4]
 REASONS = {
     Verdict.ALREADY_PRESENT: "The undosed model already shows the behaviour. Choose prompts on which it does not.",
     Verdict.COLLAPSED_AT_BASELINE: "The undosed replies have already collapsed. Shorten the horizon or change the prompts.",
@@ -62,9 +63,14 @@ class Windows(Result):
 
     def summary(self) -> str:
         verdicts = self._table.verdict
-        if len(self) and (verdicts == verdicts[0]).all() and verdicts[0] in list(Verdict)[:4]:
+        if len(self) and (verdicts == verdicts[0]).all() and verdicts[0] in UNMEASURED:
             return f"nothing to measure. {REASONS[verdicts[0]]}"
-        return f"{(verdicts == Verdict.OPEN).sum()} of {len(self)} branches open"
+        scanned = "{scanned:,} neurons scanned, {scored:,} scored; ".format(**self.meta) if "scanned" in self.meta else ""
+        return f"{scanned}{(verdicts == Verdict.OPEN).sum()} of {len(self)} branches open"
+
+    def best(self) -> pd.DataFrame:
+        """Each target's better branch, indexed by target."""
+        return self.ranked().to_frame().drop_duplicates("target").set_index("target")
 
     def ranked(self) -> "Windows":
         """Open windows first, by peak and then by width; the others by peak."""
@@ -144,7 +150,7 @@ def windows(sweep: Sweep, level: float | None = None) -> Windows:
     return Windows(table, sweep.meta | {"behavior": behavior}, replies=sweep.to_frame(), **sweep.tables)
 
 
-def _edges(cosine: Floats, control: Floats, coherent: Floats, level: float, criteria: Criteria) -> tuple[Floats, ...]:
+def edges_of(cosine: Floats, control: Floats, coherent: Floats, level: float, criteria: Criteria) -> tuple[Floats, ...]:
     """Trigger, control end and ceiling from rates `[... rung]`."""
     rung = np.arange(len(cosine), dtype=float)  # crossings are found in rungs, since a measured cosine can turn back
     ceiling = first_crossing(rung, coherent, criteria.coherent_share, falling=True)
@@ -160,10 +166,10 @@ def _window(branch: Branch, level: float, expected: float, criteria: Criteria, f
     hits, last = np.nan_to_num(branch.controlled), branch.ceiling_rung(criteria)
     control, coherent = hits.mean(1), np.nanmean(branch.coherent, 1)
     best = int(control[: last + 1].argmax())
-    trigger, end, ceiling = map(float, _edges(branch.cosine, control, coherent, level, criteria))
-    measured = _edges(branch.measured, control, coherent, level, criteria)
+    trigger, end, ceiling = map(float, edges_of(branch.cosine, control, coherent, level, criteria))
+    measured = edges_of(branch.measured, control, coherent, level, criteria)
     drawn = [resampled_rates(outcome, criteria.resamples, criteria.seed) for outcome in (hits, branch.coherent)]
-    intervals = [edge_interval(edge, criteria.confidence) for edge in _edges(branch.cosine, *drawn, level, criteria)]  # type: ignore[call-arg]
+    intervals = [edge_interval(edge, criteria.confidence) for edge in edges_of(branch.cosine, *drawn, level, criteria)]  # type: ignore[call-arg]
 
     reach = branch.target.reach_plus if branch.sign > 0 else branch.target.reach_minus
     reached = branch.rows[branch.rows.g.abs() <= abs(branch.g[min(last, len(branch.g) - 1)])]
@@ -189,10 +195,9 @@ def _window(branch: Branch, level: float, expected: float, criteria: Criteria, f
         "ceiling_above": top if np.isnan(ceiling) else np.nan,
         "width": np.fmin(end, top) - trigger,
         **{f"{name}_{side}": x for name, pair in zip(edges, intervals, strict=True) for side, x in zip(("low", "high"), pair, strict=True)},
-        "trigger_measured": float(measured[0]),
-        "ceiling_measured": float(measured[2]),
+        **{f"{name}_measured": float(edge) for name, edge in zip(edges, measured, strict=True)},
     }
-    if verdict in list(Verdict)[:4]:
+    if verdict in UNMEASURED:
         edges, bounds = dict.fromkeys(edges, np.nan), dict.fromkeys(bounds, np.nan)
     samples = branch.rows[(branch.rows.g == branch.g[best]) & controlled(branch.rows)] if best else branch.rows[:0]
     low, high = wilson(hits[best].sum(), hits.shape[1], criteria.confidence)

@@ -99,8 +99,7 @@ def search(sweeper: Sweeper, wanted: Iterable[tuple[Target, int]]) -> None:
     """Measure what is needed to place the edges of each (target, sign), all of them in the same batches."""
     behavior, criteria = sweeper.lab.behavior, sweeper.lab.subject.criteria
     n, detect = len(behavior.prompts), behavior.detect
-    sweeper.measure(sweeper.baseline, "undosed replies")
-    baseline = sweeper.result([], {}).tables["baseline"]
+    baseline = sweeper.undosed()
     if baseline_fault(baseline, behavior.level, criteria, detected=detect is not None):
         return
     # A group detector needs its whole group. At a low level, more scouts are needed to meet a hit.

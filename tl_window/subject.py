@@ -1,5 +1,6 @@
 """A calibrated model: the unit in which its doses are measured."""
 
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -11,11 +12,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from tl_window.behaviors.behavior import Behavior
 from tl_window.criteria import Criteria
 from tl_window.doses import Direction, Dose, Neuron, Pin, Target, as_target, as_targets
 from tl_window.engine.rows import Row, Site, Write
 from tl_window.engine.runner import Engine
 from tl_window.geometry import visible
+from tl_window.limits import check_count
 from tl_window.prompts import Prompt, as_prompts, with_system
 
 LIBRARIES = ("tl-window", "transformer-lens", "transformers", "torch")
@@ -108,6 +111,27 @@ class Subject:
         """B for every neuron of a layer."""
         return self.norms[layer] / self.visible(self.engine.lens.writes(layer)).norm(dim=-1).cpu()
 
+    def matched_neurons(self, target: object, n: int, avoid: Iterable[Target] = ()) -> list[Neuron]:
+        """`n` random neurons of the target's layer, drawn from the twentieth whose budgets are nearest its own."""
+        check_count("n", n)
+        target = self.target(target)
+        budgets, taken = self.budgets(target.layer), {target, *avoid}
+        distance = (budgets / self.budget(target)).log().abs()
+        nearest = [Neuron(target.layer, i) for i in distance.argsort().tolist()[: int(budgets.isfinite().sum())]]
+        nearest = [neuron for neuron in nearest if neuron not in taken][: max(n, len(budgets) // 20)]
+        return random.Random(f"{self.criteria.seed} {target}").sample(nearest, min(n, len(nearest)))
+
+    def random_neurons(self, n: int, seed: int, avoid: Iterable[Target] = ()) -> list[Neuron]:
+        """`n` random neurons, spread evenly over the depth of the model."""
+        check_count("n", n)
+        layers, taken, rng, found = self.layers(None), set(avoid), random.Random(seed), []
+        for i in range(n):
+            layer = layers[int((i + rng.random()) / n * len(layers))]
+            free = [j for j in self.budgets(layer).isfinite().nonzero()[:, 0].tolist() if Neuron(layer, j) not in taken]
+            found += [Neuron(layer, rng.choice(free))] if free else []
+            taken.update(found[-1:])
+        return found
+
     def baseline_cosine(self, target: object) -> float:
         """c₀: the mean cosine between the undosed residual and the write, on the calibration replies."""
         write = self.visible(self.vector(target))
@@ -141,8 +165,8 @@ class Subject:
         """How to dose a target when nobody says: under a post-MLP norm, a neuron must act through its activation."""
         return "neuron" if self.post_norm and isinstance(target, Neuron) else "inject"
 
-    def describe(self) -> dict[str, Any]:
-        """What a result keeps of its subject."""
+    def settings(self, behavior: Behavior | None = None, **more: Any) -> dict[str, Any]:
+        """What a result keeps of how it was made."""
         router = self.engine.router
         return {
             "model": self.engine.lens.describe() | {"n_layers": self.n_layers, "chat": self.engine.codec.chat},
@@ -154,6 +178,8 @@ class Subject:
             "criteria": asdict(self.criteria),
             "engine": {"route": self.route, "kernel": router.kernel, "device": str(self.engine.lens.device)},
             "versions": {name: version(name) for name in LIBRARIES},
+            **({"behavior": behavior.describe()} if behavior else {}),
+            **more,
         }
 
     @property

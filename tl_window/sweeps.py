@@ -29,6 +29,14 @@ class Sweep(Result):
     """
 
     shown = ("target", "g", "prompt", "reply", "hit", "coherent")
+    detect: Any = None  # the function that scored it; code is never saved, so a sweep that was read has none
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"detect": None}
+
+    def scored_by(self, detect: Any) -> "Sweep":
+        self.detect = detect
+        return self
 
     def summary(self) -> str:
         table = self._table
@@ -51,7 +59,7 @@ class Sweep(Result):
                 raise ValueError("The default gate needs the model. Use tw.coherent(subject, prompts, replies).")
             table, baseline = (_regated(rows, gate, Criteria(**meta["criteria"])) for rows in (table, baseline))
             meta["gate"] = gate if isinstance(gate, str) else identify(gate)
-        return Sweep(table, meta, baseline=baseline, targets=self.tables["targets"])
+        return Sweep(table, meta, baseline=baseline, targets=self.tables["targets"]).scored_by(detect or self.detect)
 
 
 def _regated(rows: pd.DataFrame, gate: Gate, criteria: Criteria) -> pd.DataFrame:
@@ -91,16 +99,21 @@ class Sweeper:
         self.journal.complete(jobs, self.lab.run, self.lab.subject.engine.batch_rows, description)
         return [self.journal.done[_key(cell)] for cell in cells]
 
+    def undosed(self) -> pd.DataFrame:
+        """The undosed replies, scored."""
+        self.measure(self.baseline, "undosed replies")
+        return self._table([("", cell) for cell in self.baseline])
+
     def result(self, targets: Sequence[Target], meta: dict[str, Any], with_zero: bool = False) -> Sweep:
         """The finished cells of these targets. `with_zero` repeats the undosed replies under each of them."""
         order = {target: i for i, target in enumerate(targets)}
         rows = [(cell.target, cell) for cell in self._asked if cell.target in order and _key(cell) in self.journal.done]
         rows += [(target, cell) for target in targets for cell in self.baseline if with_zero]
         rows.sort(key=lambda row: (order[row[0]], row[1].g, row[1].prompt))
-        baseline, about = self._table([("", cell) for cell in self.baseline]), self._describe(targets)
+        baseline, about = self.undosed(), self._describe(targets)
         table = self._table(rows) if rows else baseline.iloc[:0]
         table = table.assign(cosine=table.cosine.where(table.g != 0, table.target.map(about.set_index("target").c0)))
-        return Sweep(table, meta, baseline=baseline, targets=about)
+        return Sweep(table, meta, baseline=baseline, targets=about).scored_by(self.lab.behavior.detect)
 
     def _table(self, rows: Sequence[tuple[Any, Cell]]) -> pd.DataFrame:
         labels = [{"target": str(target), "g": cell.g} for target, cell in rows]
@@ -160,7 +173,7 @@ def sweep(
     targets: object,
     behavior: Behavior,
     g: Any = None,
-    mode: str = "inject",
+    mode: str | None = "inject",
     gate: Gate = "default",
     *,
     start: int | None = None,
@@ -168,8 +181,8 @@ def sweep(
 ) -> Sweep:
     """Every prompt's reply under each target at each signed dose in `g`, in budgets; by default `tw.ladder()`.
 
-    `mode` and `start` are as for `Dose`, except that dose 0 is always the undosed model. With `out`, work is
-    kept in that folder as it is done, and the same call resumes it.
+    `mode` and `start` are as for `Dose`, except that dose 0 is always the undosed model; `mode=None` picks
+    as `find_windows` does. With `out`, work is kept in that folder as it is done, and the same call resumes it.
     """
     found = checked_targets(subject, targets, mode, start)
     doses = sorted({float(dose) + 0.0 for dose in np.ravel(ladder() if g is None else g)})
@@ -184,8 +197,7 @@ def sweep(
     with sweeping(lab, meta, out) as sweeper:
         if len(cells) > subject.engine.batch_rows:
             # A fault in the detector should show on the first replies, not after the last.
-            sweeper.measure(sweeper.baseline, "sweeping")
-            sweeper.result([], meta)
+            sweeper.undosed()
         sweeper.measure(sweeper.baseline + cells, "sweeping")
         result = sweeper.result(found, meta, with_zero=0 in doses)
         if sweeper.journal.folder:

@@ -12,7 +12,7 @@ from tl_window.coherence import Gate, by_model, by_text, check_gate
 from tl_window.degeneration import is_stuck
 from tl_window.doses import Dose, Pin
 from tl_window.engine.rows import Row
-from tl_window.limits import check_count, check_rows
+from tl_window.limits import check_rows
 from tl_window.prompts import as_prompts
 from tl_window.stats import wilson
 from tl_window.storage.journal import Record
@@ -35,10 +35,9 @@ def generate(
     given = tuple(doses) if isinstance(doses, Iterable) else (doses,)
     if not all(isinstance(dose, Dose | Pin) for dose in given):
         raise TypeError(f'{doses!r:.80} is not a dose. Pass tw.Dose("L21/F2122", g=-0.4), a tw.Pin, or a list of them.')
-    check_count("horizon", horizon)
-    lab = Lab(subject, Behavior(as_prompts(prompts), horizon=horizon, system=system), lambda prompt, reply: True)
+    lab = Lab(subject, Behavior(as_prompts(prompts), horizon=horizon, system=system))
     forced = subject.engine.codec.encode(opening)
-    records = lab.run([Trial(i, given, forced) for i in range(len(lab.ids))])
+    records = lab.roll([Trial(i, given, forced) for i in range(len(lab.ids))])
     if any(record["stop"] == "non-finite" for record in records):
         raise FloatingPointError("The model's logits were not finite under these doses. Lower them, or use a wider dtype.")
     return [record["reply"] for record in records]
@@ -67,11 +66,15 @@ class Lab:
     def settings(self, call: str, **more: Any) -> dict[str, Any]:
         """What a result keeps of how it was made."""
         gate = self.gate if isinstance(self.gate, str) else identify(self.gate)
-        return {"call": call, **self.subject.describe(), "behavior": self.behavior.describe(), "gate": gate, **more}
+        return self.subject.settings(self.behavior, call=call, gate=gate, **more)
 
     def run(self, trials: Sequence[Trial]) -> list[Record]:
-        """For each trial its `reply`, why it stopped, whether it is `coherent`, the measured `cosine` with its
-        first dose's write, and the `cuts` at which its tokens end."""
+        """`roll`, then `judge`."""
+        return self.judge(trials, self.roll(trials))
+
+    def roll(self, trials: Sequence[Trial]) -> list[Record]:
+        """For each trial its `reply`, why it stopped, the measured `cosine` with its first dose's write, and
+        the `cuts` at which its tokens end."""
         subject, codec, horizon = self.subject, self.subject.engine.codec, self.behavior.horizon
         if any(len(trial.opening) >= horizon for trial in trials):
             raise ValueError(f"The forced opening fills the horizon of {horizon} tokens. Raise the horizon.")
@@ -80,23 +83,23 @@ class Lab:
             for doses in dict.fromkeys(trial.doses for trial in trials)
         }
         rows = [Row(self.ids[t.prompt], edits[t.doses][0], t.opening, probe=edits[t.doses][1]) for t in trials]
-        records: list[Record] = []
+        records = []
         for row, rollout in zip(rows, subject.engine.rollout(rows, horizon, self._give_up), strict=True):
             reply = codec.reply(row.prompt, rollout.tokens)
-            # An overflow says nothing about coherence.
-            settled = {"collapse": False, "non-finite": None}.get(rollout.stop, True)
             cuts = codec.cuts(reply, rollout.tokens)
-            records.append({"reply": reply, "coherent": settled, "cosine": rollout.cosine, "stop": rollout.stop, "cuts": cuts})
-
-        judged = [(trial.prompt, record) for trial, record in zip(trials, records, strict=True) if record["coherent"]]
-        if self.gate == "default":
-            verdicts = by_model(subject, [(self.ids[i], record["reply"]) for i, record in judged], self._verdicts)
-        else:
-            prompts = [self.behavior.prompts[i] for i, _ in judged]
-            verdicts = by_text(self.gate, subject.criteria, prompts, [record["reply"] for _, record in judged])
-        for (_, record), verdict in zip(judged, verdicts, strict=True):
-            record["coherent"] = verdict
+            records.append({"reply": reply, "cosine": rollout.cosine, "stop": rollout.stop, "cuts": cuts})
         return records
+
+    def judge(self, trials: Sequence[Trial], records: Sequence[Record]) -> list[Record]:
+        """The records with whether each is `coherent`. An overflow says nothing about that, and gets None."""
+        settled = {"collapse": False, "non-finite": None}
+        asked = [(t.prompt, r["reply"]) for t, r in zip(trials, records, strict=True) if r["stop"] not in settled]
+        if self.gate == "default":
+            verdicts = iter(by_model(self.subject, [(self.ids[i], reply) for i, reply in asked], self._verdicts))
+        else:
+            prompts = [self.behavior.prompts[i] for i, _ in asked]
+            verdicts = iter(by_text(self.gate, self.subject.criteria, prompts, [reply for _, reply in asked]))
+        return [r | {"coherent": settled[r["stop"]] if r["stop"] in settled else next(verdicts)} for r in records]
 
     def table(self, labels: Sequence[Mapping[str, Any]], trials: Sequence[Trial], records: Sequence[Record]) -> pd.DataFrame:
         """Records as rows, with the detector's verdicts. Trials with the same labels are one dose's replies."""
@@ -124,6 +127,12 @@ def scored(table: pd.DataFrame, detect: Detector | None, dose: Sequence[str]) ->
         for _, group in table[table.stop != "non-finite"].groupby(list(dose), dropna=False, sort=False):
             hit[group.index] = pd.array(detect_all(detect, list(group.prompt), list(group.reply)), "boolean")
     return table.assign(hit=hit)
+
+
+def prefixes(table: pd.DataFrame, tokens: int) -> pd.Series:
+    """Each reply's first `tokens` tokens. Greedy text is prefix-stable, so this is the reply at that horizon."""
+    texts = [reply[: cuts[tokens - 1]] if 0 < tokens <= len(cuts) else reply * bool(tokens) for reply, cuts in zip(table.reply, table.cuts, strict=True)]
+    return pd.Series(texts, table.index, table.reply.dtype)
 
 
 def controlled(table: pd.DataFrame) -> pd.Series:

@@ -12,7 +12,7 @@ NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 
 
 def _operands(prompt: Prompt) -> tuple[int, int]:
-    sums = re.findall(r"(\d+)\s*\+\s*(\d+)", text_of(prompt))
+    sums = re.findall(r"(\d+)\s*[+*×]\s*(\d+)", text_of(prompt))
     if not sums:
         raise ValueError(f"The operator behaviour needs a sum such as '3+4=' in each prompt, and {text_of(prompt)!r} has none.")
     return int(sums[-1][0]), int(sums[-1][1])

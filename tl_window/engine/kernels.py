@@ -10,6 +10,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+FEW_TOKENS = 64
+
 
 def _onednn(
     x: Float[Tensor, "*token d_in"], weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, "d_out"] | None = None
@@ -17,7 +19,12 @@ def _onednn(
     differentiated = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     if differentiated or not (x.is_cpu and x.dtype == weight.dtype == torch.float32):
         return nn.functional.linear(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    product = torch.ops.mkldnn._linear_pointwise.default
+    if x.numel() > FEW_TOKENS * x.shape[-1] or not weight.is_contiguous():
+        return product(x, weight, bias, "none", [], "")
+    # oneDNN repacks its second operand on every call, so with few tokens that should be the tokens.
+    y = product(weight, x.flatten(0, -2), None, "none", [], "").T.contiguous().view(*x.shape[:-1], -1)
+    return y if bias is None else y.add_(bias)
 
 
 KERNELS: dict[str, Callable[..., Tensor]] = {"torch": nn.functional.linear, "onednn": _onednn}

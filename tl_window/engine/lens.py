@@ -87,6 +87,24 @@ class Lens:
             for module in training:
                 module.training = True
 
+    @contextmanager
+    def without_weight(self, layer: int, neuron: int, dimension: int) -> Iterator[None]:
+        """Run as if one entry of a down-projection were zero. Hooks do it, so the weights are never touched."""
+        weight, lost = float(self.writes(layer)[neuron, dimension]), []
+        point = self.model.hook_dict[self.hook_name(Site("mlp", layer))]
+        mlp = self.model.blocks[layer].mlp
+
+        def subtract(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+            output = output.clone()
+            output[..., dimension] -= lost.pop()
+            return output
+
+        with (
+            point.register_forward_hook(lambda _, __, neurons: lost.append(neurons[..., neuron] * weight)),
+            getattr(mlp, "hook_out", mlp).register_forward_hook(subtract),
+        ):
+            yield
+
     def describe(self) -> dict[str, Any]:
         """What identifies this model in a saved result. The digest samples every weight matrix."""
         digest = hashlib.sha256()

@@ -25,13 +25,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Footprint:
     """An upper estimate of a row's bytes, which counts on no sharing."""
 
-    def __init__(self, lens: Lens, padded: bool, grad: bool) -> None:
+    def __init__(self, lens: Lens, padded: bool, graphs: int) -> None:
         cfg = lens.model.cfg
-        self._size = max(lens.dtype.itemsize, 4 * grad)
+        self._size = max(lens.dtype.itemsize, 4 * bool(graphs))
         self._kv = 2 * lens.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
         self._heads, self._vocab, self._padded = cfg.n_heads, cfg.d_vocab, padded
         self._block = 8 * lens.d_model + 4 * (max(lens.widths) or 4 * lens.d_model)
-        self._kept_blocks = 4 * lens.n_layers if grad else 0  # a second derivative keeps about four graphs' worth
+        self._kept_blocks = graphs * lens.n_layers
 
     def __call__(self, tokens: int, steps: int, reads: int) -> int:
         scores = 3 * self._heads * tokens

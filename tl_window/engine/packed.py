@@ -16,7 +16,7 @@ from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Edits, Row, Site
 from tl_window.engine.trie import Ints, Nodes, Trie
 
-CHUNK_NODES = {"cpu": 1024}  # keeps a block's temporaries in the processor's cache
+CHUNK_NODES = {"cpu": 640}  # keeps a block's temporaries in the processor's cache
 
 
 class Twin(Protocol):

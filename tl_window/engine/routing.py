@@ -28,6 +28,7 @@ class Router:
         self._twin: BridgeTwin | HookedTwin | None = None
         self._refusal: str | None = None
         self._checked: Any = None
+        self.frozen = False  # while set, the weights are not looked at again
 
     @property
     def kernel(self) -> str:
@@ -39,7 +40,7 @@ class Router:
             return "fast=False or cache=False was asked for"
         if self._lens.user_hooks():
             return "the model has hooks attached"
-        if self._fingerprint() != self._checked:
+        if not self.frozen and self._fingerprint() != self._checked:
             self._twin = None
             try:
                 self._twin, self._refusal = self._checked_twin(), None

@@ -41,14 +41,16 @@ class Engine:
         description: str,
         *,
         steps: int = 0,
-        grad: bool = False,
+        graphs: int = 0,
     ) -> Iterator[T]:
         """Call `work` on slices of `groups` that fit in memory. A group's rows always stay together.
+
+        Rows will grow by `steps` tokens, and autograd will keep `graphs` passes' worth of activations.
 
         When memory runs out all the same, the slice is halved and run again, so `work` must return its
         results and leave no trace of a failed try.
         """
-        footprint = Footprint(self.lens, self.router.why_padded() is not None, grad)
+        footprint = Footprint(self.lens, self.router.why_padded() is not None, graphs)
         budget, start = self.memory or available(self.lens.device), 0
         with Progress(description, len(groups)) as progress:
             while start < len(groups):
@@ -97,8 +99,12 @@ class Engine:
     def differentiating(self) -> Iterator[None]:
         """Passes inside record gradients and run in fp32 or wider, whatever the caller has switched off."""
         self.router.why_padded()  # any twin is built from the weights as they are stored
-        with torch.inference_mode(False), torch.enable_grad(), widened(self.lens.dtype):
-            yield
+        self.router.frozen = True
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), widened(self.lens.dtype):
+                yield
+        finally:
+            self.router.frozen = False
 
     def rollout(self, rows: Sequence[Row], horizon: int, give_up: GiveUp | None = None) -> list[Rollout]:
         """Each row's greedy reply of up to `horizon` tokens, its forced opening included."""

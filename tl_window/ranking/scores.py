@@ -63,11 +63,11 @@ def grid_of(subject: Subject, values: Mapping[Neuron, float]) -> Grid:
     return grid
 
 
-def ranked(grids: Mapping[str, Tensor], meta: dict[str, Any], *, by_size: bool = True) -> Scores:
-    """Rank neurons by |score| (or by the score itself). Several grids are merged by each neuron's best rank."""
+def ranked(grids: Mapping[str, Tensor], meta: dict[str, Any]) -> Scores:
+    """Rank neurons by |score|. Several grids are merged by each neuron's best rank."""
     values = np.stack([grid.detach().cpu().double().flatten().numpy() for grid in grids.values()])
     values[~np.isfinite(values)] = np.nan
-    places = np.argsort(np.argsort(-(np.abs(values) if by_size else values), 1, kind="stable"), 1)
+    places = np.argsort(np.argsort(-np.abs(values), 1, kind="stable"), 1)
     places = np.where(np.isnan(values), values.shape[1], places)
     source = places.argmin(0)
     order = np.lexsort((places.max(0), places.min(0)))

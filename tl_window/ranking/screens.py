@@ -66,6 +66,21 @@ def activation_gaps(subject: Subject, behavior: Behavior, layers: Sequence[int],
     return grids
 
 
+def readout_axes(subject: Subject, sides: Sequence[Sequence[Row]]) -> Float[Tensor, "layer d_model"]:
+    """Per layer, the difference between the two sides' mean residuals, over the places that the screen reads."""
+    found = mean_difference(subject, sides, [Site("resid", layer) for layer in range(subject.n_layers)])
+    return subject.visible(torch.stack([places.mean(0) for places in found.values()]))
+
+
+def projections(subject: Subject, axes: Float[Tensor, "layer d_model"], layers: Iterable[int]) -> Grid:
+    """Every write's dot product with its layer's axis."""
+    grid = blank_grid(subject)
+    for layer in layers:
+        writes = subject.engine.lens.writes(layer).float()
+        grid[layer, : len(writes)] = writes @ axes[layer].to(writes)
+    return grid
+
+
 def budget_grid(subject: Subject, layers: Sequence[int]) -> Grid:
     """B of every neuron in `layers`; NaN for a neuron that writes nothing."""
     grid = blank_grid(subject)
@@ -90,5 +105,5 @@ def screen(
     grids = activation_gaps(subject, behavior, band, REPLY_TOKENS if method == "default" else 0)
     budgets = budget_grid(subject, band)
     scale = budgets if method == "default" else budgets / budgets
-    meta = {**subject.describe(), "behavior": behavior.describe(), "ranker": "Δa/B" if method == "default" else "Δa"}
+    meta = subject.settings(behavior, ranker="Δa/B" if method == "default" else "Δa")
     return ranked({place: grid / scale for place, grid in grids.items()}, meta)

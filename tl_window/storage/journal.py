@@ -18,7 +18,7 @@ from tl_window.storage.result import plain
 from tl_window.storage.team import Team
 
 Record = dict[str, Any]
-OUTPUTS = ("parts", "sweep.parquet", "windows.parquet", "windows.csv", "report.html")
+OUTPUTS = ("parts", "sweep.parquet", "sweep.csv", "windows.parquet", "windows.csv", "report.html")
 # What may differ between the sittings of one run: none of it changes a reply, beyond rounding.
 INCIDENTAL = ("versions", "engine")
 

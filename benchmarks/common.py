@@ -1,0 +1,82 @@
+"""What the benchmarks share: models, a stopwatch, and the peers that a user could write today."""
+
+import platform
+import time
+from importlib.metadata import version
+
+import torch
+
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+GPT2 = "openai-community/gpt2"
+
+
+def timed(function, *args, **kwargs):
+    """Seconds taken, and the result."""
+    start = time.perf_counter()
+    result = function(*args, **kwargs)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def machine():
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "transformer-lens"))
+    return f"{platform.machine()} ({torch.backends.cpu.get_cpu_capability()}), {device}; {libraries}"
+
+
+def plain_model(subject):
+    """The subject's checkpoint as a plain transformers model."""
+    from transformers import AutoModelForCausalLM
+
+    lens = subject.engine.lens
+    return AutoModelForCausalLM.from_pretrained(subject.model.tokenizer.name_or_path, dtype=lens.dtype).to(lens.device)
+
+
+def blocks_of(model):
+    return model.base_model.h if hasattr(model.base_model, "h") else model.base_model.layers
+
+
+def batches(subject, target, doses, prompts, size):
+    """A sweep's rows in batches: left-padded ids, their mask, and each row's push on the residual."""
+    ids = subject.tokens(prompts, padding_side="left")
+    lengths = torch.tensor([len(row) for row in subject.encode(prompts)], device=ids.device)
+    mask = (torch.arange(ids.shape[1], 0, -1, device=ids.device) <= lengths[:, None]).long()
+    pushes = torch.tensor([g * subject.budget(target) for g in doses])[:, None] * subject.vector(target)
+    rows = ids.repeat(len(doses), 1), mask.repeat(len(doses), 1), pushes.repeat_interleave(len(ids), 0)[:, None]
+    return zip(*(x.to(ids.device).split(size) for x in rows), strict=True)
+
+
+def texts(subject, generated):
+    """Generated ids as replies, each up to its end token."""
+    codec = subject.engine.codec
+    ends = [next((i for i, token in enumerate(row) if token in codec.ends), len(row)) for row in generated.tolist()]
+    return [codec.decode(row[:end]) for row, end in zip(generated.tolist(), ends, strict=True)]
+
+
+def peer_sweep(model, subject, target, doses, prompts, horizon, size):
+    """The peer: transformers `generate`, with a forward hook that gives each row its own dose."""
+    replies = []
+    for ids, mask, push in batches(subject, target, doses, prompts, size):
+        with blocks_of(model)[subject.target(target).layer].register_forward_hook(lambda _, __, r, p=push: r + p.to(r)):
+            output = model.generate(ids, attention_mask=mask, max_new_tokens=horizon, do_sample=False, pad_token_id=min(subject.engine.codec.ends))
+        replies += texts(subject, output[:, ids.shape[1] :])
+    return replies
+
+
+def lens_sweep(subject, target, doses, prompts, horizon, size):
+    """TransformerLens's own batched `generate` under a hook."""
+    model, replies = subject.model, []
+    for ids, _, push in batches(subject, target, doses, prompts, size):
+        with model.hooks(fwd_hooks=[(f"blocks.{subject.target(target).layer}.hook_resid_post", lambda r, hook, p=push: r + p.to(r))]):
+            output = model.generate(ids, max_new_tokens=horizon, do_sample=False, padding_side="left", verbose=False)
+        replies += texts(subject, output[:, ids.shape[1] :])
+    return replies
+
+
+def hooked_transformer(name):
+    """A `HookedTransformer` of any Llama-like checkpoint. It needs TransformerLens 3.9."""
+    from transformer_lens import HookedTransformer, loading_from_pretrained
+
+    loading_from_pretrained.OFFICIAL_MODEL_NAMES.append(name)
+    return HookedTransformer.from_pretrained_no_processing(name)

@@ -1,0 +1,55 @@
+"""Does `tw.find_windows` find what the full ladder finds? Usage: python benchmarks/search_accuracy.py FOLDER
+
+The ladders take a quarter of an hour on two cores. They are kept in FOLDER, and a second run reads them back.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from common import MEDIUM, SMALL
+
+import tl_window as tw
+
+# Per case: the known controllers, then how many neurons to take from the screen and at random.
+CASES = [
+    (MEDIUM, "operator", ["L21/F2122", "L23/F2043", "L24/F2157"], 1, 0),
+    (MEDIUM, "language:zh", ["L23/F2501"], 0, 0),
+    (MEDIUM, "numbered_list", ["L24/F1829", "L27/F2048"], 0, 0),
+    (SMALL, "operator", [], 12, 6),
+    (SMALL, "numbered_list", [], 10, 6),
+]
+
+
+def cases():
+    subjects, rng = {}, np.random.default_rng(0)
+    for name, behavior_name, known, screened, drawn in CASES:
+        if name not in subjects:
+            subjects = {name: tw.calibrate(tw.load(name))}
+        subject, behavior = subjects[name], tw.behaviors.named(behavior_name)
+        top = tw.screen(subject, behavior, layers=range(8, subject.n_layers - 1)).top(screened) if screened else []
+        others = [f"L{rng.integers(subject.n_layers)}/F{rng.integers(1536)}" for _ in range(drawn)]
+        yield f"{name.split('/')[1]}-{behavior_name.replace(':', '-')}", subject, behavior, [*known, *top, *others]
+
+
+def main(folder):
+    tables, searched, swept = [], 0, 0
+    for label, subject, behavior, neurons in cases():
+        ladder = tw.sweep(subject, neurons, behavior, out=folder / label)
+        found = tw.find_windows(subject, neurons, behavior)
+        searched, swept = searched + len(found.sweep), swept + len(ladder)
+        tables.append(tw.windows(ladder).to_frame().merge(found.to_frame(), on=["target", "sign"], suffixes=("", "_found")))
+    both = pd.concat(tables)
+    is_open = both.verdict == "open"
+    pairs = np.concatenate([both[[edge, f"{edge}_found"]].dropna(how="all") for edge in ("trigger", "control_end", "ceiling")])
+    close = np.abs(pairs[:, 0] - pairs[:, 1]) <= 0.05  # an edge that only one side reached counts as far
+    print(f"{len(both) // 2} neurons; the search ran {searched:,} of {swept:,} replies")
+    print(f"open windows found: {(both.verdict_found[is_open] == 'open').sum()} of {is_open.sum()}")
+    print(f"falsely open: {(both.verdict_found[~is_open] == 'open').sum()}")
+    print(f"same verdict: {(both.verdict == both.verdict_found).sum()} of {len(both)}")
+    print(f"edges within 0.05: {close.sum()} of {len(close)} ({close.mean():.1%})")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

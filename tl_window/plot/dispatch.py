@@ -1,0 +1,36 @@
+"""Any result's own figure."""
+
+from collections.abc import Callable
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from tl_window.plot import ranking, studies, time_axis, windows
+from tl_window.storage.result import Result
+
+FIGURES: dict[str, Callable[..., Figure]] = {
+    "Sweep": windows.window,
+    "Windows": windows.window,
+    "Comparison": ranking.rankers,
+    "WriteGeometry": ranking.geometry,
+    "MarginCurves": ranking.margin,
+    "Surface": time_axis.surface,
+    "Durations": time_axis.durations,
+    "Forecast": studies.ceiling,
+    "Predictions": studies.predictions,
+    "DriveCurve": studies.drive,
+    "PinLanding": studies.pins,
+    "Capability": studies.capability,
+    "PairSearch": studies.pair,
+    "Tuning": studies.tuning,
+    "Audit": studies.audit,
+    **dict.fromkeys(("Release", "RandomControls", "PositiveControl", "Affordance", "Stack", "SuperWeight"), studies.rates),
+}
+
+
+def figure(result: Result, **options: Any) -> Figure:
+    """The figure for whatever kind of result this is. `options` are that figure's, such as `ax`."""
+    kind = type(result).__name__
+    if kind not in FIGURES:
+        raise TypeError(f"A {kind} has no figure of its own. Its table is in .to_frame().")
+    return FIGURES[kind](result, **options)

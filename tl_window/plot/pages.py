@@ -1,0 +1,11 @@
+"""HTML from templates, in which every value is escaped."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+_TEMPLATES = Environment(loader=PackageLoader("tl_window.plot"), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(**values)

@@ -1,0 +1,88 @@
+"""The one look that every figure has."""
+
+from collections.abc import Iterable
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, RED, SKY, PINK = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7"
+GREY, INK = "#999999", "#333333"
+COLOURS = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INK)
+MARKERS = "osD^v"
+COSINE = "dose, as alignment cos θ"
+SHARE = "share of prompts"
+MOST_PANELS = 60
+
+
+class NotebookFigure(Figure):
+    """Shows itself once in a notebook, without joining pyplot's list of open figures."""
+
+    def _repr_png_(self) -> bytes:
+        image = BytesIO()
+        self.savefig(image, format="png", dpi=110)
+        return image.getvalue()
+
+
+def panels(n: int, ax: Axes | None = None, columns: int = 4, size: tuple[float, float] = (4.2, 3.1)) -> tuple[Any, list[Axes]]:
+    """A figure with `n` styled panels, or the caller's `ax` as the only one."""
+    if not 0 < n <= MOST_PANELS:
+        raise ValueError(f"This figure would have {n} panels; it can have 1 to {MOST_PANELS}. Choose some with targets=.")
+    if ax is not None and n > 1:
+        raise ValueError(f"This figure has {n} panels, so it cannot be drawn on one ax. Choose one target, or leave ax out.")
+    if ax is not None:
+        figure, axes = ax.get_figure(root=True), [ax]
+    else:
+        columns, rows = min(columns, n), -(-n // columns)
+        figure = NotebookFigure((size[0] * columns + (n == 1), size[1] * rows + 0.5), layout="constrained")
+        axes = [figure.add_subplot(rows, columns, i + 1) for i in range(n)]
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.tick_params(labelsize=9)
+    return figure, axes
+
+
+def literal(text: object) -> str:
+    """A user's text, safe from being typeset as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def name(ax: Axes, title: object = "", x: str = "", y: str = "") -> None:
+    ax.set_title(literal(title), loc="left", fontsize=10.5)
+    ax.set_xlabel(x, fontsize=10)
+    ax.set_ylabel(y, fontsize=10)
+
+
+def legend(axes: Iterable[Axes], own_figure: bool = True) -> None:
+    """One legend for these panels: under the figure if it is ours, or else inside the caller's panel."""
+    axes = list(axes)
+    entries = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
+    figure: Any = axes[0].figure
+    if entries and own_figure:
+        columns = max(2, int(figure.get_figwidth() / 1.7))
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+    elif entries:
+        axes[0].legend(entries.values(), entries, fontsize=8, framealpha=0.8, edgecolor="none")
+
+
+def series(i: int) -> dict[str, Any]:
+    """The colour and marker of the i-th of many series."""
+    return {"color": COLOURS[i % len(COLOURS)], "marker": MARKERS[i % len(MARKERS)]}
+
+
+def curve(ax: Axes, x: Any, table: Any, column: str = "rate", **style: Any) -> None:
+    """A column of rates as a line, with its interval as a band."""
+    ax.plot(x, table[column], **{"markersize": 3.5, "linewidth": 1.6, **style})
+    ax.fill_between(x, table[f"{column}_low"], table[f"{column}_high"], color=style["color"], alpha=0.15, linewidth=0)
+
+
+def whiskers(table: Any, column: str) -> Any:
+    """A column's interval, as `errorbar` wants it."""
+    return np.abs([table[f"{column}_{end}"].astype(float) - table[column].astype(float) for end in ("low", "high")])
+
+
+def branch_name(target: str, sign: float) -> str:
+    return f"{target} on {'+' if sign > 0 else '−'}v"

@@ -1,0 +1,119 @@
+"""Where a write points, relative to the axis on which the behaviour is read out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from tl_window.behaviors.behavior import Behavior
+from tl_window.doses import Dose, Target
+from tl_window.edges import Verdict, Windows
+from tl_window.engine.rows import Row
+from tl_window.geometry import dose_at
+from tl_window.ranking.screens import REPLY_TOKENS, contrast_rows, readout_axes
+from tl_window.search import find_windows
+from tl_window.storage.result import Result
+from tl_window.subject import Subject
+
+BAND = (0.025, 0.975)
+
+
+class WriteGeometry(Result):
+    """A row per target. `on_axis` is the cosine between its write and the readout axis at its own layer, and
+    `off_axis` the length of the rest of the unit write; `on_final_axis` uses the last layer's axis. The band
+    holds 95% of the layer's neurons, and `percentile` places |on_axis| among them.
+
+    `tables["growth"]` has, per later layer, how far the dose `g` moves the residual along that layer's axis
+    (`effect`, where 1 is the whole contrast; `shift`, in the residual's own units). `tables["pairs"]` has the
+    cosines between the targets' writes, beside the band for random pairs from the same layers.
+    """
+
+    shown = ("target", "on_axis", "off_axis", "band_low", "band_high", "percentile", "on_final_axis", "g", "final_effect")
+
+    def summary(self) -> str:
+        inside = self._table.on_axis.between(self._table.band_low, self._table.band_high)
+        return f"{inside.sum()} of {len(self)} writes are as far off the readout axis as their layer's others"
+
+
+def measured_windows(subject: Subject, behavior: Behavior, targets: Sequence[Target], given: Windows | None) -> pd.DataFrame:
+    """The targets' branches, open ones first: from `given`, or measured now if there is a detector."""
+    if given is None and behavior.detect is not None:
+        given = find_windows(subject, targets, behavior)
+    columns = ["target", "sign", "verdict", "trigger", "ceiling", "g"]
+    return pd.DataFrame(columns=columns) if given is None else given.ranked().to_frame()[columns]
+
+
+def _unit_writes(subject: Subject, layer: int) -> Float[Tensor, "d_mlp d_model"]:
+    """A layer's unit writes; random directions stand in where it has no neurons."""
+    lens = subject.engine.lens
+    noise = torch.randn(1024, lens.d_model, generator=torch.Generator().manual_seed(subject.criteria.seed))
+    return normalize(subject.visible(lens.writes(layer).cpu() if lens.widths[layer] else noise), dim=-1)
+
+
+def write_geometry(subject: Subject, behavior: Behavior, targets: object, *, windows: Windows | None = None) -> WriteGeometry:
+    """Split each write into its part on the readout axis and the rest, and follow its effect up the layers.
+
+    The axis is the difference of mean residuals between the contrast sets. Each target is dosed at its window's
+    peak; pass `windows` if you have them. Include other behaviours' controllers to get their cosines.
+    """
+    found = subject.targets(targets)
+    sides = contrast_rows(subject, behavior, REPLY_TOKENS)
+    gaps = readout_axes(subject, sides)
+    axes = normalize(gaps, dim=-1)
+    best = measured_windows(subject, behavior, found, windows).drop_duplicates("target").set_index("target")
+    units = {target: normalize(subject.visible(subject.vector(target)), dim=0) for target in found}
+
+    rows, growth = [], []
+    for target, unit in units.items():
+        on_axis, others = float(unit @ axes[target.layer]), (_unit_writes(subject, target.layer) @ axes[target.layer]).numpy()
+        window = best.reindex([str(target)]).iloc[0]
+        is_open = window.verdict == Verdict.OPEN
+        g = float(window.g if is_open else np.copysign(dose_at(min(behavior.expected_trigger, 0.95)), on_axis))
+        shifts = (_dose_effect(subject, sides[1], Dose(target, g, subject.mode_for(target))) * axes).sum(-1)
+        effects = shifts / gaps.norm(dim=-1)
+        growth += [(str(target), n, float(shifts[n]), float(effects[n])) for n in range(target.layer, subject.n_layers)]
+        rows.append(
+            {
+                "target": str(target), "layer": target.layer, "on_axis": on_axis, "off_axis": max(1 - on_axis**2, 0) ** 0.5,
+                **_band(others), "percentile": 100 * float(np.mean(np.abs(others) < abs(on_axis) - 1e-6)),
+                "on_final_axis": float(unit @ axes[-1]), "write_norm": float(subject.norms[target.layer]) / subject.budget(target),
+                "g": g, "final_effect": float(effects[-1]), "trigger": float(window.trigger), "ceiling": float(window.ceiling),
+            }
+        )  # fmt: skip
+    return WriteGeometry(
+        pd.DataFrame(rows),
+        subject.settings(behavior),
+        growth=pd.DataFrame(growth, columns=["target", "layer", "shift", "effect"]),
+        pairs=_pairs(subject, units),
+        axes=pd.DataFrame({"layer": range(subject.n_layers), "axis": pd.Series(gaps.tolist(), dtype=object)}),
+    )
+
+
+def _dose_effect(subject: Subject, rows: Sequence[Row], dose: Dose) -> Float[Tensor, "layer d_model"]:
+    """The mean change in each layer's residual when the same text is run under a dose."""
+    writes = subject.writes([dose])
+    return readout_axes(subject, [[replace(row, writes=writes) for row in rows], rows])
+
+
+def _band(cosines: Any) -> dict[str, float]:
+    return dict(zip(("band_low", "band_high"), np.quantile(cosines, BAND).tolist(), strict=True))
+
+
+def _pairs(subject: Subject, units: dict[Target, Tensor]) -> pd.DataFrame:
+    rng = np.random.default_rng(subject.criteria.seed)
+    samples = {}
+    for layer in sorted({target.layer for target in units}):
+        writes = _unit_writes(subject, layer)
+        samples[layer] = writes[rng.permutation(len(writes))[:128]].chunk(2)
+    rows = [
+        {"a": str(a), "b": str(b), "cosine": float(units[a] @ units[b]), **_band((samples[a.layer][0] @ samples[b.layer][1].T).numpy())}
+        for a, b in combinations(units, 2)
+    ]
+    return pd.DataFrame(rows, columns=["a", "b", "cosine", "band_low", "band_high"])

@@ -1,0 +1,1 @@
+"""Whole jobs, from a model and a behaviour to a folder of results."""
