@@ -99,6 +99,11 @@ class Branch:
         collapsed = np.nanmean(self.coherent, 1) < criteria.coherent_share
         return int(collapsed.argmax()) if collapsed.any() else len(self.g)
 
+    def overflowed(self, criteria: Criteria) -> bool:
+        """Whether any pass up to the ceiling was not finite."""
+        last = abs(self.g[min(self.ceiling_rung(criteria), len(self.g) - 1)])
+        return bool((self.rows.stop[self.rows.g.abs() <= last] == "non-finite").any())
+
 
 def branches(sweep: Sweep) -> Iterator[Branch]:
     """Each sign on which each target was dosed."""
@@ -172,13 +177,12 @@ def _window(branch: Branch, level: float, expected: float, criteria: Criteria, f
     intervals = [edge_interval(edge, criteria.confidence) for edge in edges_of(branch.cosine, *drawn, level, criteria)]  # type: ignore[call-arg]
 
     reach = branch.target.reach_plus if branch.sign > 0 else branch.target.reach_minus
-    reached = branch.rows[branch.rows.g.abs() <= abs(branch.g[min(last, len(branch.g) - 1)])]
     beyond_reach = branch.coordinate == "nominal" and trigger > reach  # injection can go where the neuron cannot
     verdict = next(
         verdict
         for verdict, fits in [
             (fault, fault is not None),
-            (Verdict.NON_FINITE, (reached.stop == "non-finite").any()),
+            (Verdict.NON_FINITE, branch.overflowed(criteria)),
             (Verdict.OPEN, not np.isnan(trigger) and not beyond_reach),
             (Verdict.DRIVE_CAPPED, reach < expected or beyond_reach),
             (Verdict.GEOMETRIC, ceiling < expected),

@@ -22,8 +22,7 @@ from tl_window.trials import Lab, controlled
 
 RUNGS = [g for g in ladder() if g > 0]
 SCOUTS = 3  # prompts that try a rung first; each rung takes the next three
-FIRST_CLIMB, CLIMB = 7, 2  # rungs added in the first round, and in each after it
-GAUGED_RUNGS = 2  # how far below the ceiling a stray collapse is looked into
+FIRST_CLIMB, CLIMB = 9, 3  # rungs added in the first round, and in each after it
 
 
 @dataclass
@@ -55,10 +54,11 @@ class Policy:
         if ceiling == len(rungs):
             top = min(len(rungs) + (CLIMB if rungs else FIRST_CLIMB), len(RUNGS))
             wants |= dict.fromkeys(range(len(rungs), top), self.scouts)
-        if not wants:  # the climb is over: make sure of the rungs on either side of the ceiling
-            for i in range(max(ceiling - GAUGED_RUNGS, 0), min(ceiling + 1, len(rungs))):
-                if i >= ceiling - 1 or not all(rungs[i].coherent.values()):
-                    wants[i] = self._to_settle(rungs[i])
+        # Make sure of the rungs on either side of the ceiling, and of any below it where a reply collapsed.
+        ends = (ceiling - 1, ceiling) if not wants else ()
+        for i, rung in enumerate(rungs[: ceiling + 1]):
+            if i in ends or not all(rung.coherent.values()):
+                wants[i] = self._to_settle(rung)
         for i, rung in enumerate(rungs[: ceiling + 1]):
             if self._is_lead(rung):
                 wants[i] = self.prompts
@@ -81,7 +81,7 @@ class Policy:
         low, high = _interval(good, run, self.criteria.confidence)
         if certain or not low < share < high:
             return run
-        return min(run + max(2 if good in (0, run) else 3, run // 2), self.prompts)
+        return min(max(run + 1, 4) if good in (0, run) else max(2 * run, 8), self.prompts)
 
 
 @cache
@@ -103,7 +103,9 @@ def search(sweeper: Sweeper, wanted: Iterable[tuple[Target, int]]) -> None:
     if baseline_fault(baseline, behavior.level, criteria, detected=detect is not None):
         return
     # A group detector needs its whole group. At a low level, more scouts are needed to meet a hit.
-    scouts = n if isinstance(detect, GroupDetector) else min(n, max(SCOUTS, round(SCOUTS * 0.5 / behavior.level)))
+    # With no detector there is only the ceiling to find, and one will do.
+    scouts = max(SCOUTS, round(SCOUTS * 0.5 / behavior.level)) if detect else 1
+    scouts = n if isinstance(detect, GroupDetector) else min(n, scouts)
     policy = Policy(n, scouts, behavior.level, frozenset(baseline.prompt_index[controlled(baseline)]), criteria)
     orders = [prompt_order(n, rung, criteria.seed) for rung in range(len(RUNGS))]
     live: dict[tuple[Target, int], list[Rung]] = {branch: [] for branch in wanted}

@@ -1,0 +1,98 @@
+"""The paper's claims, measured on any model. Usage: python benchmarks/replicate.py MODEL [--dtype bfloat16]
+
+For the paper's own models it doses the published gates. For any other it discovers gates first, unless
+`--gate BEHAVIOR=NEURON` names them.
+"""
+
+import argparse
+
+import pandas as pd
+from common import machine
+
+import tl_window as tw
+
+HELD_OUT_SEED = 1  # fixed before any forecast was scored
+# Behaviour, neuron, trigger and ceiling, from the paper's Tables 7 and 15 and Fig. 15.
+PUBLISHED = {
+    "Qwen3-4B": [("language:zh", "L25/F347", 0.32, 0.84)],
+    "Qwen3.5-2B": [
+        ("operator", "L16/F2493", 0.31, 0.84),
+        *(("framing", neuron, 0.6, None) for neuron in ("L8/F3742", "L8/F645", "L10/F4780")),
+    ],
+    "Llama-3.1-8B": [("operator", "L19/F13312", 0.35, 0.84), ("framing", "L16/F3146", None, None)],
+}
+
+
+def claim(name, paper, measured):
+    print(f"{name:<34} paper: {paper:<36} here: {measured}", flush=True)
+
+
+def ceiling_claims(subject, fitted, held_out):
+    drives = tw.drive_curve(subject).to_frame().query("mode == 'inject'")
+    gap = (drives.groupby("g").measured.mean() - drives.groupby("g").nominal.mean()).abs().max()
+    claim("drive curve, mean of 8 neurons", "within 0.02 of g/√(1+g²)", f"within {gap:.3f}")
+    try:
+        forecast = tw.fit_ceiling(subject, fitted)
+    except ValueError as error:
+        claim("m* and forecast", "1.4 to 1.8; MAE 0.14", f"not measured. {error}")
+        return
+    claim("m*", "1.4 to 1.8; Gemma 0.31", "{m_star:.2f}, spread {spread:.2f}, R² {r2:.2f}, depth slope {depth_slope:.2f}, PR {participation_ratio:.1f}".format(**forecast.statistics))
+    others = subject.random_neurons(held_out, HELD_OUT_SEED, avoid=subject.targets(forecast.to_frame().target))
+    scored = forecast.commit(others).score(tw.find_ceilings(subject, others))
+    paper = (scored.to_frame().ceiling - tw.drive(1.5)).abs().mean()
+    text = "{mae:.3f} ({mae_low:.3f} to {mae_high:.3f}); depth {mae_by_depth:.3f}; constant {mae_by_constant:.3f}; coverage {coverage:.2f}"
+    claim(f"ceiling MAE, {held_out} other neurons", "0.14 (0.09 to 0.23)", f"{text.format(**scored.errors)}; m* = 1.5: {paper:.3f}")
+
+
+def gate_claims(subject, behavior, found, controls):
+    best = found.best()
+    gate, row = best.index[0], best.iloc[0]
+    if row.verdict != "open":
+        claim(f"{behavior.name} gate", "exists", f"none open; the best is {gate}, {row.verdict}")
+        return
+    claim(f"{behavior.name} gate", "trigger 0.3, ceiling 0.84", f"{gate}: trigger {row.trigger:.2f}, ceiling {row.ceiling:.2f}, peak {row.peak:.2f}")
+    onset = tw.surface(tw.sweep(subject, gate, behavior, [row.g], None)).onsets.iloc[-1]
+    claim("  onset at the peak dose", "operator 8, language 1", f"{onset.onset:.0f} ({onset.onset_low:.0f} to {onset.onset_high:.0f})")
+    claim("  matched random neurons", "0 of 10 open", tw.random_controls(subject, gate, behavior, controls).summary())
+    after = max(1, min(int(onset.onset) // 2 if behavior.name == "operator" else 8, behavior.horizon - 1))
+    rates = tw.release(subject, gate, behavior, row.g, after).to_frame().set_index("condition").rate_after
+    claim(f"  release after {after} tokens", "operator reverts, language persists", ", ".join(f"{k} {v:.2f}" for k, v in rates.items()))
+    doses = [tw.Dose(t, r.sign * abs(row.g), subject.mode_for(subject.target(t))) for t, r in best.head(3).iterrows()]
+    stacked = tw.stack(subject, doses, behavior).to_frame()[1:]
+    claim("  equal-dose stacking", "K = 1 is best", ", ".join(f"K = {r.k} ({r.added}) {r.rate:.2f}" for r in stacked.itertuples()))
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--dtype")
+    parser.add_argument("--fitted", type=int, default=24, help="neurons to fit the forecast on")
+    parser.add_argument("--held-out", type=int, default=30, help="neurons to score it on")
+    parser.add_argument("--controls", type=int, default=10)
+    parser.add_argument("--gate", action="append", default=[], metavar="BEHAVIOR=NEURON,...")
+    parser.add_argument("--only", choices=["ceiling", "gates"])
+    options = parser.parse_args(arguments)
+    subject = tw.calibrate(tw.load(options.model, dtype=options.dtype))
+    print(subject, machine(), sep="\n")
+    if options.only != "gates":
+        ceiling_claims(subject, options.fitted, options.held_out)
+    if options.only == "ceiling":
+        return
+
+    published = next((gates for name, gates in PUBLISHED.items() if name.lower() in options.model.lower()), [])
+    gates = {name: neurons.split(",") for name, neurons in (gate.split("=") for gate in options.gate)}
+    for name, neuron, _, _ in published:
+        gates.setdefault(name, []).append(neuron)
+    rows = []
+    for name, neurons in (gates or dict.fromkeys(["operator", "language:zh"])).items():
+        behavior = tw.behaviors.named(name)
+        found = tw.find_windows(subject, neurons, behavior) if neurons else tw.discover(subject, behavior, controls=0)
+        gate_claims(subject, behavior, found, options.controls)
+        rows += [(*gate, *found.best().loc[gate[1], ["sign", "verdict", "trigger", "ceiling"]]) for gate in published if gate[0] == name]
+    if rows:
+        columns = ["behavior", "gate", "published trigger", "published ceiling", "sign", "verdict", "trigger", "ceiling"]
+        print(pd.DataFrame(rows, columns=columns).round(2).to_string(index=False))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Predict, then dose: commit ceilings and verdicts first, and score them afterwards."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tl_window.edges import UNMEASURED, Verdict
+from tl_window.stats import mean_interval
+from tl_window.storage.result import Result
+
+BULK = 0.8  # the paper's bulk layers lie at or under this depth
+
+
+class Predictions(Result):
+    """A row per target and sign: the `predicted` ceiling, as a cosine, with its interval, and whether the window
+    is `predicted_open`. `by_depth` and `by_constant` are the simpler forecasts. Save it before you dose."""
+
+    shown = ("target", "sign", "predicted", "predicted_low", "predicted_high", "predicted_open", "ceiling", "open")
+
+    def score(self, measured: Result) -> "Predictions":
+        """The same table beside what `tw.find_windows` or `tw.find_ceilings` measured. See `errors`."""
+        found = measured.to_frame()
+        found["ceiling"] = found.ceiling.fillna(found.ceiling_above)  # an unreached ceiling counts at its bound
+        if "verdict" in found:
+            found = found[~found.verdict.isin(UNMEASURED)].assign(open=lambda rows: rows.verdict == Verdict.OPEN)
+        columns = [column for column in ("target", "sign", "ceiling", "open") if column in found]
+        table = self._table.drop(columns=["ceiling", "open"], errors="ignore").merge(found[columns], on=["target", "sign"])
+        if table.empty:
+            raise ValueError("None of the predicted branches was measured. Dose the targets that you committed to.")
+        return Predictions(table, self.meta)
+
+    @property
+    def errors(self) -> dict[str, Any]:
+        """The ceiling's mean absolute error, with its BCa interval, in the bulk layers, and for the simpler
+        forecasts; the intervals' coverage; and the verdicts that were right, beside the majority baseline."""
+        table = self._table
+        if "ceiling" not in table:
+            raise ValueError("These predictions have not been scored. Call .score(tw.find_windows(...)) first.")
+        error = (table.predicted - table.ceiling).abs().dropna()
+        low, high = mean_interval(error)
+        found = {"n": len(error), "mae": error.mean(), "mae_low": low, "mae_high": high, "mae_bulk": error[table.depth <= BULK].mean()}
+        found |= {f"mae_{name}": (table[name] - table.ceiling).abs().mean() for name in ("by_depth", "by_constant") if name in table}
+        if "predicted_low" in table:
+            found["coverage"] = table.ceiling.between(table.predicted_low, table.predicted_high).mean()
+        if "open" in table:
+            right, majority = (table.predicted_open == table.open).sum(), table.open.value_counts().max()
+            found |= {"verdicts": len(table), "verdicts_right": right, "verdicts_majority": majority}
+        return {key: np.asarray(value).item() for key, value in found.items()}
+
+    def summary(self) -> str:
+        if "ceiling" not in self._table:
+            return f"{len(self)} branches committed, and not yet scored"
+        errors = self.errors
+        verdicts = "; {verdicts_right} of {verdicts} verdicts right, majority baseline {verdicts_majority}" * ("verdicts" in errors)
+        return ("ceiling MAE {mae:.3f} ({mae_low:.3f} to {mae_high:.3f})" + verdicts).format(**errors)
+
+
+def committed(rows: pd.DataFrame, meta: dict[str, Any], expected_trigger: float) -> Predictions:
+    """The paper's rule: a window is predicted open when the class's trigger lies under the predicted ceiling."""
+    return Predictions(rows.assign(predicted_open=expected_trigger < rows.predicted), meta | {"expected_trigger": expected_trigger})
