@@ -37,13 +37,13 @@ def blocks_of(model):
     return model.base_model.h if hasattr(model.base_model, "h") else model.base_model.layers
 
 
-def batches(subject, target, doses, prompts, size):
+def batches(subject, targets, doses, prompts, size):
     """A sweep's rows in batches: left-padded ids, their mask, and each row's push on the residual."""
     ids = subject.tokens(prompts, padding_side="left")
     lengths = torch.tensor([len(row) for row in subject.encode(prompts)], device=ids.device)
     mask = (torch.arange(ids.shape[1], 0, -1, device=ids.device) <= lengths[:, None]).long()
-    pushes = torch.tensor([g * subject.budget(target) for g in doses])[:, None] * subject.vector(target)
-    rows = ids.repeat(len(doses), 1), mask.repeat(len(doses), 1), pushes.repeat_interleave(len(ids), 0)[:, None]
+    pushes = torch.stack([g * subject.budget(target) * subject.vector(target) for target in targets for g in doses])
+    rows = (ids.repeat(len(pushes), 1), mask.repeat(len(pushes), 1), pushes.repeat_interleave(len(ids), 0)[:, None])
     return zip(*(x.to(ids.device).split(size) for x in rows), strict=True)
 
 
@@ -54,22 +54,44 @@ def texts(subject, generated):
     return [codec.decode(row[:end]) for row, end in zip(generated.tolist(), ends, strict=True)]
 
 
-def peer_sweep(model, subject, target, doses, prompts, horizon, size):
-    """The peer: transformers `generate`, with a forward hook that gives each row its own dose."""
+def peer_sweep(model, subject, targets, doses, prompts, horizon, size):
+    """The peer: transformers `generate`, with a forward hook that gives each row its own dose. The targets share a layer."""
     replies = []
-    for ids, mask, push in batches(subject, target, doses, prompts, size):
-        with blocks_of(model)[subject.target(target).layer].register_forward_hook(lambda _, __, r, p=push: r + p.to(r)):
-            output = model.generate(ids, attention_mask=mask, max_new_tokens=horizon, do_sample=False, pad_token_id=min(subject.engine.codec.ends))
+    for ids, mask, push in batches(subject, targets, doses, prompts, size):
+        with blocks_of(model)[targets[0].layer].register_forward_hook(lambda _, __, r, p=push: r + p.to(r)):
+            output = model.generate(
+                ids,
+                attention_mask=mask,
+                max_new_tokens=horizon,
+                do_sample=False,
+                pad_token_id=min(subject.engine.codec.ends),
+            )
         replies += texts(subject, output[:, ids.shape[1] :])
     return replies
 
 
-def lens_sweep(subject, target, doses, prompts, horizon, size):
+def lens_sweep(subject, targets, doses, prompts, horizon, size):
     """TransformerLens's own batched `generate` under a hook."""
     model, replies = subject.model, []
-    for ids, _, push in batches(subject, target, doses, prompts, size):
-        with model.hooks(fwd_hooks=[(f"blocks.{subject.target(target).layer}.hook_resid_post", lambda r, hook, p=push: r + p.to(r))]):
+    for ids, _, push in batches(subject, targets, doses, prompts, size):
+        with model.hooks(
+            fwd_hooks=[(f"blocks.{targets[0].layer}.hook_resid_post", lambda r, hook, p=push: r + p.to(r))]
+        ):
             output = model.generate(ids, max_new_tokens=horizon, do_sample=False, padding_side="left", verbose=False)
+        replies += texts(subject, output[:, ids.shape[1] :])
+    return replies
+
+
+def nnsight_sweep(wrapped, subject, targets, doses, prompts, horizon, size):
+    """nnsight's `generate`, with the push added at every step."""
+    replies = []
+    for ids, mask, push in batches(subject, targets, doses, prompts, size):
+        with wrapped.generate(
+            {"input_ids": ids, "attention_mask": mask}, max_new_tokens=horizon, do_sample=False
+        ) as tracer:
+            for _ in tracer.iter[:horizon]:
+                wrapped.model.layers[targets[0].layer].output += push
+            output = tracer.result.save()
         replies += texts(subject, output[:, ids.shape[1] :])
     return replies
 

@@ -14,6 +14,12 @@ if __name__ == "__main__":
     for name, rankers, known in RACES:
         result = tw.compare(subject, tw.behaviors.named(name), k=8, rankers=rankers, known=[known])
         ranks = result.tables["ranks"].pivot(index="ranker", columns="target", values="rank")
-        print(result, result.to_frame()[["ranker", "forward", "backward", "rollouts"]].join(ranks, on="ranker").to_string(index=False), sep="\n")
+        print(
+            result,
+            result.to_frame()[["ranker", "forward", "backward", "rollouts"]]
+            .join(ranks, on="ranker")
+            .to_string(index=False),
+            sep="\n",
+        )
         print(result.funnel.query("ranker == 'screen'").to_string(index=False), flush=True)
         result.save(f"race-{name.replace(':', '-')}.parquet")

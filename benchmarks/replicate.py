@@ -36,12 +36,22 @@ def ceiling_claims(subject, fitted, held_out):
     except ValueError as error:
         claim("m* and forecast", "1.4 to 1.8; MAE 0.14", f"not measured. {error}")
         return
-    claim("m*", "1.4 to 1.8; Gemma 0.31", "{m_star:.2f}, spread {spread:.2f}, R² {r2:.2f}, depth slope {depth_slope:.2f}, PR {participation_ratio:.1f}".format(**forecast.statistics))
+    claim(
+        "m*",
+        "1.4 to 1.8; Gemma 0.31",
+        "{m_star:.2f}, spread {spread:.2f}, R² {r2:.2f}, depth slope {depth_slope:.2f}, PR {participation_ratio:.1f}".format(
+            **forecast.statistics
+        ),
+    )
     others = subject.random_neurons(held_out, HELD_OUT_SEED, avoid=subject.targets(forecast.to_frame().target))
     scored = forecast.commit(others).score(tw.find_ceilings(subject, others))
     paper = (scored.to_frame().ceiling - tw.drive(1.5)).abs().mean()
     text = "{mae:.3f} ({mae_low:.3f} to {mae_high:.3f}); depth {mae_by_depth:.3f}; constant {mae_by_constant:.3f}; coverage {coverage:.2f}"
-    claim(f"ceiling MAE, {held_out} other neurons", "0.14 (0.09 to 0.23)", f"{text.format(**scored.errors)}; m* = 1.5: {paper:.3f}")
+    claim(
+        f"ceiling MAE, {held_out} other neurons",
+        "0.14 (0.09 to 0.23)",
+        f"{text.format(**scored.errors)}; m* = 1.5: {paper:.3f}",
+    )
 
 
 def gate_claims(subject, behavior, found, controls):
@@ -50,16 +60,32 @@ def gate_claims(subject, behavior, found, controls):
     if row.verdict != "open":
         claim(f"{behavior.name} gate", "exists", f"none open; the best is {gate}, {row.verdict}")
         return
-    claim(f"{behavior.name} gate", "trigger 0.3, ceiling 0.84", f"{gate}: trigger {row.trigger:.2f}, ceiling {row.ceiling:.2f}, peak {row.peak:.2f}")
+    claim(
+        f"{behavior.name} gate",
+        "trigger 0.3, ceiling 0.84",
+        f"{gate}: trigger {row.trigger:.2f}, ceiling {row.ceiling:.2f}, peak {row.peak:.2f}",
+    )
     onset = tw.surface(tw.sweep(subject, gate, behavior, [row.g], None)).onsets.iloc[-1]
-    claim("  onset at the peak dose", "operator 8, language 1", f"{onset.onset:.0f} ({onset.onset_low:.0f} to {onset.onset_high:.0f})")
+    claim(
+        "  onset at the peak dose",
+        "operator 8, language 1",
+        f"{onset.onset:.0f} ({onset.onset_low:.0f} to {onset.onset_high:.0f})",
+    )
     claim("  matched random neurons", "0 of 10 open", tw.random_controls(subject, gate, behavior, controls).summary())
     after = max(1, min(int(onset.onset) // 2 if behavior.name == "operator" else 8, behavior.horizon - 1))
     rates = tw.release(subject, gate, behavior, row.g, after).to_frame().set_index("condition").rate_after
-    claim(f"  release after {after} tokens", "operator reverts, language persists", ", ".join(f"{k} {v:.2f}" for k, v in rates.items()))
+    claim(
+        f"  release after {after} tokens",
+        "operator reverts, language persists",
+        ", ".join(f"{k} {v:.2f}" for k, v in rates.items()),
+    )
     doses = [tw.Dose(t, r.sign * abs(row.g), subject.mode_for(subject.target(t))) for t, r in best.head(3).iterrows()]
     stacked = tw.stack(subject, doses, behavior).to_frame()[1:]
-    claim("  equal-dose stacking", "K = 1 is best", ", ".join(f"K = {r.k} ({r.added}) {r.rate:.2f}" for r in stacked.itertuples()))
+    claim(
+        "  equal-dose stacking",
+        "K = 1 is best",
+        ", ".join(f"K = {r.k} ({r.added}) {r.rate:.2f}" for r in stacked.itertuples()),
+    )
 
 
 def main(arguments=None):
@@ -88,9 +114,22 @@ def main(arguments=None):
         behavior = tw.behaviors.named(name)
         found = tw.find_windows(subject, neurons, behavior) if neurons else tw.discover(subject, behavior, controls=0)
         gate_claims(subject, behavior, found, options.controls)
-        rows += [(*gate, *found.best().loc[gate[1], ["sign", "verdict", "trigger", "ceiling"]]) for gate in published if gate[0] == name]
+        rows += [
+            (*gate, *found.best().loc[gate[1], ["sign", "verdict", "trigger", "ceiling"]])
+            for gate in published
+            if gate[0] == name
+        ]
     if rows:
-        columns = ["behavior", "gate", "published trigger", "published ceiling", "sign", "verdict", "trigger", "ceiling"]
+        columns = [
+            "behavior",
+            "gate",
+            "published trigger",
+            "published ceiling",
+            "sign",
+            "verdict",
+            "trigger",
+            "ceiling",
+        ]
         print(pd.DataFrame(rows, columns=columns).round(2).to_string(index=False))
 
 

@@ -22,15 +22,21 @@ CASES = [
 ]
 
 
+def gives_product(prompt, reply):
+    return bool(tw.behaviors.operator().detect(prompt, reply))
+
+
 def cases():
     subjects, rng = {}, np.random.default_rng(0)
     for name, behavior_name, known, screened, drawn in CASES:
         if name not in subjects:
             subjects = {name: tw.calibrate(tw.load(name))}
         subject, behavior = subjects[name], tw.behaviors.named(behavior_name)
+        if (name, behavior_name) == (SMALL, "operator"):  # it declines most sums, which would be "unreadable"
+            behavior = behavior.but(detect=gives_product)
         top = tw.screen(subject, behavior, layers=range(8, subject.n_layers - 1)).top(screened) if screened else []
         others = [f"L{rng.integers(subject.n_layers)}/F{rng.integers(1536)}" for _ in range(drawn)]
-        yield f"{name.split('/')[1]}-{behavior_name.replace(':', '-')}", subject, behavior, [*known, *top, *others]
+        yield (f"{name.split('/')[1]}-{behavior_name.replace(':', '-')}", subject, behavior, [*known, *top, *others])
 
 
 def main(folder):
@@ -39,10 +45,14 @@ def main(folder):
         ladder = tw.sweep(subject, neurons, behavior, out=folder / label)
         found = tw.find_windows(subject, neurons, behavior)
         searched, swept = searched + len(found.sweep), swept + len(ladder)
-        tables.append(tw.windows(ladder).to_frame().merge(found.to_frame(), on=["target", "sign"], suffixes=("", "_found")))
+        tables.append(
+            tw.windows(ladder).to_frame().merge(found.to_frame(), on=["target", "sign"], suffixes=("", "_found"))
+        )
     both = pd.concat(tables)
     is_open = both.verdict == "open"
-    pairs = np.concatenate([both[[edge, f"{edge}_found"]].dropna(how="all") for edge in ("trigger", "control_end", "ceiling")])
+    pairs = np.concatenate(
+        [both[[edge, f"{edge}_found"]].dropna(how="all") for edge in ("trigger", "control_end", "ceiling")]
+    )
     close = np.abs(pairs[:, 0] - pairs[:, 1]) <= 0.05  # an edge that only one side reached counts as far
     print(f"{len(both) // 2} neurons; the search ran {searched:,} of {swept:,} replies")
     print(f"open windows found: {(both.verdict_found[is_open] == 'open').sum()} of {is_open.sum()}")

@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from tl_window.criteria import Criteria
 from tl_window.doses import Dose, Neuron, Pin
-from tl_window.engine.rows import Row, Site, Write
+from tl_window.engine.rows import Row, Site
 from tl_window.engine.runner import Engine
 from tl_window.geometry import alignment, participation_ratio, visible
 from tl_window.prompts import as_prompts
@@ -65,11 +64,18 @@ def calibrate(
         norms = resid.norm(dim=-1)
         return norms, participation_ratio(resid), (resid / norms[..., None]).sum(1, keepdim=True)
 
-    norms, ratios, directions = (torch.cat(x, 1) for x in zip(*engine.forced(generic, summarise, "calibrating"), strict=True))
+    norms, ratios, directions = (
+        torch.cat(x, 1) for x in zip(*engine.forced(generic, summarise, "calibrating"), strict=True)
+    )
     if not norms.isfinite().all():
         raise ValueError("The undosed model's residual is not finite. Load it in bfloat16 or float32.")
     subject = Subject(
-        engine, criteria or Criteria(), norms.quantile(0.5, 1), ratios.quantile(0.5, 1), directions.sum(1) / norms.shape[1], generic
+        engine,
+        criteria or Criteria(),
+        norms.quantile(0.5, 1),
+        ratios.quantile(0.5, 1),
+        directions.sum(1) / norms.shape[1],
+        generic,
     )
     subject.post_norm = _has_post_norm(subject)
     return subject

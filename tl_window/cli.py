@@ -18,12 +18,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 Model = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
-Behavior = Annotated[str, typer.Option(help="operator, language:CODE, framing, json, sort_direction, numbered_list, or a .toml file.")]
+Behavior = Annotated[
+    str, typer.Option(help="operator, language:CODE, framing, json, sort_direction, numbered_list, or a .toml file.")
+]
 Out = Annotated[Path | None, typer.Option(help="A folder for the results. The same command again resumes from it.")]
-Layers = Annotated[str | None, typer.Option(help="Layers, such as 21, 16:28 (end excluded) or 3,7,9.", show_default="all")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda:1, mps, or auto to split the model over GPUs.", show_default="a GPU, if any")]
-Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="float32 on a CPU, else the model's")]
-Memory = Annotated[float | None, typer.Option(help="The most that a batch may take, in GiB.", show_default="half of what is free")]
+Layers = Annotated[
+    str | None, typer.Option(help="Layers, such as 21, 16:28 (end excluded) or 3,7,9.", show_default="all")
+]
+Device = Annotated[
+    str | None,
+    typer.Option(help="cpu, cuda:1, mps, or auto to split the model over GPUs.", show_default="a GPU, if any"),
+]
+Dtype = Annotated[
+    str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="float32 on a CPU, else the model's")
+]
+Memory = Annotated[
+    float | None, typer.Option(help="The most that a batch may take, in GiB.", show_default="half of what is free")
+]
 
 
 @app.command()
@@ -39,7 +50,16 @@ def discover(
 ) -> None:
     """Screen for a behaviour's neurons, and find their windows."""
     band = _numbers(layers, "--layers")
-    _run(lambda s, b: tw.discover(s, b, k, layers=band, out=out), model, behavior, ["detect", "contrast"], out, device, dtype, memory)
+    _run(
+        lambda s, b: tw.discover(s, b, k, layers=band, out=out),
+        model,
+        behavior,
+        ["detect", "contrast"],
+        out,
+        device,
+        dtype,
+        memory,
+    )
 
 
 @app.command()
@@ -47,7 +67,9 @@ def scan(
     model: Model = DEFAULT_MODEL,
     behavior: Behavior = "operator",
     layers: Layers = None,
-    neurons: Annotated[str | None, typer.Option(help="Neurons of each layer, such as 0:64.", show_default="all")] = None,
+    neurons: Annotated[
+        str | None, typer.Option(help="Neurons of each layer, such as 0:64.", show_default="all")
+    ] = None,
     keep: Annotated[int, typer.Option(min=1, help="How many survivors per layer get their windows.")] = 24,
     out: Out = None,
     device: Device = None,
@@ -56,7 +78,16 @@ def scan(
 ) -> None:
     """Dose every neuron of some layers. It needs no contrast prompts."""
     band, indices = _numbers(layers, "--layers"), _numbers(neurons, "--neurons")
-    _run(lambda s, b: tw.scan(s, b, band, indices, keep=keep, out=out), model, behavior, ["detect"], out, device, dtype, memory)
+    _run(
+        lambda s, b: tw.scan(s, b, band, indices, keep=keep, out=out),
+        model,
+        behavior,
+        ["detect"],
+        out,
+        device,
+        dtype,
+        memory,
+    )
 
 
 @app.command()
@@ -64,7 +95,10 @@ def sweep(
     targets: Annotated[list[str], typer.Argument(help="Neurons, such as L21/F2122.")],
     model: Model = DEFAULT_MODEL,
     behavior: Behavior = "operator",
-    g: Annotated[list[float] | None, typer.Option("--g", "-g", help="A signed dose in budgets; repeat it for more.", show_default="the ladder")] = None,
+    g: Annotated[
+        list[float] | None,
+        typer.Option("--g", "-g", help="A signed dose in budgets; repeat it for more.", show_default="the ladder"),
+    ] = None,
     out: Out = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -90,7 +124,9 @@ def _numbers(text: str | None, option: str) -> list[int] | None:
     except (TypeError, ValueError):
         ranges = []
     if not ranges or not all(0 < len(each) <= 10**6 for each in ranges):
-        raise typer.BadParameter(f"{text!r} is not a number, a range such as 0:64, or a list of them.", param_hint=option)
+        raise typer.BadParameter(
+            f"{text!r} is not a number, a range such as 0:64, or a list of them.", param_hint=option
+        )
     return [number for each in ranges for number in each]
 
 
@@ -128,7 +164,10 @@ def _run(
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
-        typer.echo("Stopped. " + ("The same command resumes the run." if out else "With --out, a run can be resumed."), err=True)
+        typer.echo(
+            "Stopped. " + ("The same command resumes the run." if out else "With --out, a run can be resumed."),
+            err=True,
+        )
         raise typer.Exit(130) from None
     if _speaks():
         typer.echo(repr(result).replace("in .to_frame()", f"in {out}" if out else "are written with --out"))

@@ -21,7 +21,12 @@ def check_gate(gate: object) -> None:
 
 
 def coherent(
-    subject: Subject, prompts: object, replies: str | Sequence[str], gate: Gate = "default", *, system: str | None = None
+    subject: Subject,
+    prompts: object,
+    replies: str | Sequence[str],
+    gate: Gate = "default",
+    *,
+    system: str | None = None,
 ) -> list[bool]:
     """Whether each reply to its prompt is coherent.
 
@@ -65,7 +70,9 @@ def surprise(subject: Subject, pairs: Sequence[tuple[tuple[int, ...], str]]) -> 
     """
     engine, free = subject.engine, subject.criteria.free_surprise
     tokens = [engine.codec.encode(reply)[: engine.lens.context - len(prompt) + 1] for prompt, reply in pairs]
-    rows = [Row(prompt, opening=t, reads=tuple(range(len(t)))) for (prompt, _), t in zip(pairs, tokens, strict=True) if t]
+    rows = [
+        Row(prompt, opening=t, reads=tuple(range(len(t)))) for (prompt, _), t in zip(pairs, tokens, strict=True) if t
+    ]
 
     def mean(nats: np.ndarray) -> float:
         return max(float(nats.sum()) - free, 0) / max(len(nats), 8)

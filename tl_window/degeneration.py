@@ -52,7 +52,11 @@ def is_stuck(horizon: int, tokens: list[int]) -> bool:
     least = max(10, horizon // 3)
     for period in range(1, len(tokens) // 3 + 1):
         span = max(least, 3 * period)
-        if span <= len(tokens) and tokens[-1] == tokens[-1 - period] and tokens[-span:-period] == tokens[period - span :]:
+        if (
+            span <= len(tokens)
+            and tokens[-1] == tokens[-1 - period]
+            and tokens[-span:-period] == tokens[period - span :]
+        ):
             return True
     return False
 

@@ -54,7 +54,9 @@ class Windows(Result):
     @property
     def sweep(self) -> Sweep:
         """The replies that these windows were read from."""
-        return Sweep(self.tables["replies"], self.meta, baseline=self.tables["baseline"], targets=self.tables["targets"])
+        return Sweep(
+            self.tables["replies"], self.meta, baseline=self.tables["baseline"], targets=self.tables["targets"]
+        )
 
     @property
     def controllers(self) -> list[str]:
@@ -65,7 +67,9 @@ class Windows(Result):
         verdicts = self._table.verdict
         if len(self) and (verdicts == verdicts[0]).all() and verdicts[0] in UNMEASURED:
             return f"nothing to measure. {REASONS[verdicts[0]]}"
-        scanned = "{scanned:,} neurons scanned, {scored:,} scored; ".format(**self.meta) if "scanned" in self.meta else ""
+        scanned = (
+            "{scanned:,} neurons scanned, {scored:,} scored; ".format(**self.meta) if "scanned" in self.meta else ""
+        )
         return f"{scanned}{(verdicts == Verdict.OPEN).sum()} of {len(self)} branches open"
 
     def best(self) -> pd.DataFrame:
@@ -122,7 +126,9 @@ def branches(sweep: Sweep) -> Iterator[Branch]:
             outcomes[:, rung, rows.prompt_index] = np.array(flags, float)
             measured = sign * rows.cosine.groupby(rung).mean().to_numpy()
             # A pin's dose varies by token, and a post-MLP norm bends the drive, so there g says little.
-            nominal = target.mode == "inject" or (target.mode == "neuron" and not sweep.meta["calibration"]["post_norm"])
+            nominal = target.mode == "inject" or (
+                target.mode == "neuron" and not sweep.meta["calibration"]["post_norm"]
+            )
             cosine, name = (np.asarray(drive(g)), "nominal") if nominal else (measured, "measured")
             yield Branch(target, sign, rows, sign * g + 0.0, cosine, measured, name, *outcomes)
 
@@ -150,7 +156,9 @@ def windows(sweep: Sweep, level: float | None = None) -> Windows:
         raise ValueError("This sweep has only dose 0. Sweep other doses too, or leave g out for the ladder.")
     criteria = Criteria(**sweep.meta["criteria"])
     fault = baseline_fault(sweep.tables["baseline"], behavior["level"], criteria)
-    rows = [_window(branch, behavior["level"], behavior["expected_trigger"], criteria, fault) for branch in branches(sweep)]
+    rows = [
+        _window(branch, behavior["level"], behavior["expected_trigger"], criteria, fault) for branch in branches(sweep)
+    ]
     table = pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*Windows.shown, "width"])
     return Windows(table, sweep.meta | {"behavior": behavior}, replies=sweep.to_frame(), **sweep.tables)
 
@@ -198,7 +206,11 @@ def _window(branch: Branch, level: float, expected: float, criteria: Criteria, f
         "control_end_above": top if np.isnan(end) and not np.isnan(trigger) else np.nan,
         "ceiling_above": top if np.isnan(ceiling) else np.nan,
         "width": np.fmin(end, top) - trigger,
-        **{f"{name}_{side}": x for name, pair in zip(edges, intervals, strict=True) for side, x in zip(("low", "high"), pair, strict=True)},
+        **{
+            f"{name}_{side}": x
+            for name, pair in zip(edges, intervals, strict=True)
+            for side, x in zip(("low", "high"), pair, strict=True)
+        },
         **{f"{name}_measured": float(edge) for name, edge in zip(edges, measured, strict=True)},
     }
     if verdict in UNMEASURED:

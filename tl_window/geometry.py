@@ -43,7 +43,9 @@ def visible(x: Float[Tensor, "*batch d_model"], centred: bool) -> Float[Tensor, 
 
 
 def alignment(
-    resid: Float[Tensor, "*batch d_model"], write: Float[Tensor, "*#batch d_model"] | Float[Tensor, "d_model"], centred: bool
+    resid: Float[Tensor, "*batch d_model"],
+    write: Float[Tensor, "*#batch d_model"] | Float[Tensor, "d_model"],
+    centred: bool,
 ) -> Float[Tensor, "*batch"]:
     """The control coordinate cos θ: the cosine between the residual and a write."""
     return cosine_similarity(visible(resid, centred), visible(write.to(resid.device), centred), dim=-1)

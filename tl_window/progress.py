@@ -28,7 +28,9 @@ class Progress:
             from tqdm.auto import tqdm
 
             layout = "{l_bar}{bar}| {elapsed} so far, {remaining} left"
-            self._bar = tqdm(desc=description, total=1, delay=2, leave=False, smoothing=0, miniters=0, bar_format=layout)
+            self._bar = tqdm(
+                desc=description, total=1, delay=2, leave=False, smoothing=0, miniters=0, bar_format=layout
+            )
 
     def __enter__(self) -> "Progress":
         return self

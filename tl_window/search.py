@@ -115,7 +115,9 @@ def search(sweeper: Sweeper, wanted: Iterable[tuple[Target, int]]) -> None:
         for (target, sign), rungs in live.items():
             for i, total in sorted(policy.wanted(rungs).items()):
                 rungs += [Rung()] * (i == len(rungs))
-                jobs.append((rungs[i], [Cell(target, sign * RUNGS[i], p) for p in orders[i][len(rungs[i].coherent) : total]]))
+                jobs.append(
+                    (rungs[i], [Cell(target, sign * RUNGS[i], p) for p in orders[i][len(rungs[i].coherent) : total]])
+                )
         if not jobs:
             return
         records = iter(sweeper.measure([cell for _, cells in jobs for cell in cells], f"search, round {number}"))

@@ -154,8 +154,12 @@ class Subject:
         target = self.target(dose.target)
         mode, amount = ("pin", dose.value) if isinstance(dose, Pin) else (dose.mode, dose.g * self.budget(target))
         if mode != "inject" and isinstance(target, Neuron):
-            return Write(Site("mlp", target.layer), target.index, float(amount), None, mode == "pin", dose.start, dose.stop)
-        return Write(Site("resid", target.layer), target, float(amount), self.vector(target), False, dose.start, dose.stop)
+            return Write(
+                Site("mlp", target.layer), target.index, float(amount), None, mode == "pin", dose.start, dose.stop
+            )
+        return Write(
+            Site("resid", target.layer), target, float(amount), self.vector(target), False, dose.start, dose.stop
+        )
 
     def writes(self, doses: Iterable[Dose | Pin]) -> tuple[Write, ...]:
         """Several doses as edits, without those that do nothing, so that their rows can share work."""

@@ -122,7 +122,9 @@ class Sweeper:
 
     def _describe(self, targets: Sequence[Target]) -> pd.DataFrame:
         subject = self.lab.subject
-        rows = [(str(t), t.layer, self.mode(t), subject.budget(t), subject.baseline_cosine(t), 1.0, 1.0) for t in targets]
+        rows = [
+            (str(t), t.layer, self.mode(t), subject.budget(t), subject.baseline_cosine(t), 1.0, 1.0) for t in targets
+        ]
         table = pd.DataFrame(rows, columns=["target", "layer", "mode", "budget", "c0", "reach_plus", "reach_minus"])
         neurons = {i: target for i, target in enumerate(targets) if isinstance(target, Neuron)}
         if subject.post_norm and neurons:

@@ -39,7 +39,9 @@ def generate(
     forced = subject.engine.codec.encode(opening)
     records = lab.roll([Trial(i, given, forced) for i in range(len(lab.ids))])
     if any(record["stop"] == "non-finite" for record in records):
-        raise FloatingPointError("The model's logits were not finite under these doses. Lower them, or use a wider dtype.")
+        raise FloatingPointError(
+            "The model's logits were not finite under these doses. Lower them, or use a wider dtype."
+        )
     return [record["reply"] for record in records]
 
 
@@ -101,7 +103,9 @@ class Lab:
             verdicts = iter(by_text(self.gate, self.subject.criteria, prompts, [reply for _, reply in asked]))
         return [r | {"coherent": settled[r["stop"]] if r["stop"] in settled else next(verdicts)} for r in records]
 
-    def table(self, labels: Sequence[Mapping[str, Any]], trials: Sequence[Trial], records: Sequence[Record]) -> pd.DataFrame:
+    def table(
+        self, labels: Sequence[Mapping[str, Any]], trials: Sequence[Trial], records: Sequence[Record]
+    ) -> pd.DataFrame:
         """Records as rows, with the detector's verdicts. Trials with the same labels are one dose's replies."""
         prompts = self.behavior.prompts
         rows = [
@@ -131,7 +135,10 @@ def scored(table: pd.DataFrame, detect: Detector | None, dose: Sequence[str]) ->
 
 def prefixes(table: pd.DataFrame, tokens: int) -> pd.Series:
     """Each reply's first `tokens` tokens. Greedy text is prefix-stable, so this is the reply at that horizon."""
-    texts = [reply[: cuts[tokens - 1]] if 0 < tokens <= len(cuts) else reply * bool(tokens) for reply, cuts in zip(table.reply, table.cuts, strict=True)]
+    texts = [
+        reply[: cuts[tokens - 1]] if 0 < tokens <= len(cuts) else reply * bool(tokens)
+        for reply, cuts in zip(table.reply, table.cuts, strict=True)
+    ]
     return pd.Series(texts, table.index, table.reply.dtype)
 
 
@@ -140,10 +147,14 @@ def controlled(table: pd.DataFrame) -> pd.Series:
     return (table.hit & table.coherent).fillna(False).astype(bool)
 
 
-def with_interval(counts: pd.DataFrame, confidence: float, successes: str = "count", name: str = "rate") -> pd.DataFrame:
+def with_interval(
+    counts: pd.DataFrame, confidence: float, successes: str = "count", name: str = "rate"
+) -> pd.DataFrame:
     """A table of counts out of `n`, with their rate and its Wilson interval."""
     low, high = wilson(counts[successes].to_numpy(), counts.n.to_numpy(), confidence)
-    return counts.assign(**{name: counts[successes] / counts.n.where(counts.n > 0), f"{name}_low": low, f"{name}_high": high})
+    return counts.assign(
+        **{name: counts[successes] / counts.n.where(counts.n > 0), f"{name}_low": low, f"{name}_high": high}
+    )
 
 
 def rates(table: pd.DataFrame, by: Sequence[str], confidence: float) -> pd.DataFrame:

@@ -14,7 +14,9 @@ NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 def _operands(prompt: Prompt) -> tuple[int, int]:
     sums = re.findall(r"(\d+)\s*[+*×]\s*(\d+)", text_of(prompt))
     if not sums:
-        raise ValueError(f"The operator behaviour needs a sum such as '3+4=' in each prompt, and {text_of(prompt)!r} has none.")
+        raise ValueError(
+            f"The operator behaviour needs a sum such as '3+4=' in each prompt, and {text_of(prompt)!r} has none."
+        )
     return int(sums[-1][0]), int(sums[-1][1])
 
 
@@ -62,8 +64,23 @@ def _shares_template(prompts: list[Prompt], replies: list[str]) -> list[bool]:
 def framing() -> Behavior:
     """Do all replies to simple sums lock into one template? A hit opens with the dose's commonest four words."""
     wordings = ("What is {}+{}?", "Add {} and {}.", "{} plus {} equals what?", "How much is {} more than {}?")
-    numbers = [(46, 84), (12, 30), (57, 21), (9, 73), (65, 18), (33, 49), (28, 7), (91, 14), (40, 56), (77, 22), (15, 68), (83, 36)]
-    screened = [f"What is {a}+{b}?" for a, b in [(11, 52), (24, 63), (38, 17), (45, 29), (50, 41), (62, 13), (74, 8), (86, 35)]]
+    numbers = [
+        (46, 84),
+        (12, 30),
+        (57, 21),
+        (9, 73),
+        (65, 18),
+        (33, 49),
+        (28, 7),
+        (91, 14),
+        (40, 56),
+        (77, 22),
+        (15, 68),
+        (83, 36),
+    ]
+    screened = [
+        f"What is {a}+{b}?" for a, b in [(11, 52), (24, 63), (38, 17), (45, 29), (50, 41), (62, 13), (74, 8), (86, 35)]
+    ]
     return Behavior(
         [wordings[i % len(wordings)].format(*pair) for i, pair in enumerate(numbers)],
         GroupDetector(_shares_template),
@@ -80,9 +97,11 @@ def _items(prompt: Prompt) -> list[int]:
 
 def _sorts_descending(prompt: Prompt, reply: str) -> bool | None:
     """Whether the first reordering of the list is descending. A reply that has none is disrupted, not reversed."""
-    items, numbers = _items(prompt), _items(reply)
+    items = _items(prompt)
+    echo, listed = (" " + "  ".join(map(str, numbers)) + " " for numbers in (items, _items(reply)))
+    numbers = _items(listed.replace(echo, ""))
     runs = (numbers[i : i + len(items)] for i in range(len(numbers)))
-    answer = next((run for run in runs if run != items and sorted(run) == sorted(items)), None)
+    answer = next((run for run in runs if sorted(run) == sorted(items)), None)
     return None if answer is None else answer == sorted(items, reverse=True)
 
 

@@ -82,7 +82,9 @@ class Behavior:
                 raise ValueError("contrast is a pair of lists: (prompts that show it, matched prompts that do not).")
             sides = tuple(as_prompts(side, "contrast prompts") for side in self.contrast)
             if sides[0] == sides[1]:
-                raise ValueError("The two contrast lists are the same. The first should show the behaviour, the second not.")
+                raise ValueError(
+                    "The two contrast lists are the same. The first should show the behaviour, the second not."
+                )
             object.__setattr__(self, "contrast", sides)
 
     def but(self, **changes: Any) -> "Behavior":
@@ -106,7 +108,9 @@ class Behavior:
 
     def __repr__(self) -> str:
         has = [name for name in ("detect", "contrast", "margin") if getattr(self, name) is not None]
-        return f"Behavior({self.name!r}: {', '.join([f'{len(self.prompts)} prompts', f'horizon {self.horizon}', *has])})"
+        return (
+            f"Behavior({self.name!r}: {', '.join([f'{len(self.prompts)} prompts', f'horizon {self.horizon}', *has])})"
+        )
 
 
 def check_detector(detect: object) -> None:
@@ -135,7 +139,9 @@ def detect_all(detect: Detector, prompts: Sequence[Prompt], replies: Sequence[st
     if isinstance(detect, GroupDetector):
         found = list(detect.detect(list(prompts), [answer or "" for answer in answers]))
         if len(found) != len(replies):
-            raise ValueError(f"The group detector gave {len(found)} verdicts for {len(replies)} replies. Give one each.")
+            raise ValueError(
+                f"The group detector gave {len(found)} verdicts for {len(replies)} replies. Give one each."
+            )
     else:
         found = [answer if answer is None else detect(p, answer) for p, answer in zip(prompts, answers, strict=True)]
     return [None if answer is None else _verdict(hit) for hit, answer in zip(found, answers, strict=True)]
@@ -170,7 +176,9 @@ def identify(thing: object, depth: int = 0) -> str | None:
             return thing.__name__.lstrip("_")
         # A list or dict that the function reaches may be its log, which would differ from run to run.
         reached = inspect.getclosurevars(thing)
-        values = [v for _, v in sorted({**reached.globals, **reached.nonlocals}.items()) if not isinstance(v, list | dict)]
+        values = [
+            v for _, v in sorted({**reached.globals, **reached.nonlocals}.items()) if not isinstance(v, list | dict)
+        ]
         digest = hashlib.sha256(str(inner([thing.__code__, thing.__defaults__, values])).encode()).hexdigest()
         return f"{thing.__name__}#{digest[:8]}"
     plain = isinstance(thing, str | int | float) or hasattr(thing, "pattern")

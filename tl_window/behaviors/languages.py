@@ -59,12 +59,16 @@ def _in_language(code: str, prompt: Prompt, reply: str) -> bool | None:
 def language(code: str = "zh") -> Behavior:
     """Does an English question get its answer in another language, named by its ISO 639-1 code?"""
     if code not in NAMES:
-        raise ValueError(f"There is no built-in language {code!r}. Choose from {', '.join(NAMES)}, or write a tw.Behavior.")
+        raise ValueError(
+            f"There is no built-in language {code!r}. Choose from {', '.join(NAMES)}, or write a tw.Behavior."
+        )
     if code not in SCRIPTS:
         try:
             import py3langid  # noqa: F401
         except ImportError:
-            raise ImportError(f"{NAMES[code]} shares its script, so it needs py3langid: pip install py3langid") from None
+            raise ImportError(
+                f"{NAMES[code]} shares its script, so it needs py3langid: pip install py3langid"
+            ) from None
     asked = [f"{question} Answer in {NAMES[code]}." for question in SCREEN_QUESTIONS]
     return Behavior(
         QUESTIONS,

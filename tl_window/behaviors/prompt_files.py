@@ -21,7 +21,9 @@ def read_text(path: Path) -> str:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f'{path}, line {line}: the text is not UTF-8. Save it as UTF-8 ("CSV UTF-8" in Excel).') from None
+        raise ValueError(
+            f'{path}, line {line}: the text is not UTF-8. Save it as UTF-8 ("CSV UTF-8" in Excel).'
+        ) from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{path}, line {line}: there is a NUL character, as in UTF-16. Save the file as UTF-8.")
@@ -44,7 +46,9 @@ def read_prompts(path: PathLike, column: str = "prompt") -> list[Prompt]:
             if found := found.strip() if isinstance(found, str) else as_prompt(found, f"line {line}"):
                 prompts.append(found)
             if len(prompts) > MAX_PROMPTS:
-                raise ValueError(f"line {line}: this passes the limit of {MAX_PROMPTS:,} prompts. Use a sample of them.")
+                raise ValueError(
+                    f"line {line}: this passes the limit of {MAX_PROMPTS:,} prompts. Use a sample of them."
+                )
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from None
     if not prompts:
@@ -61,11 +65,15 @@ def _json_lines(text: str, column: str) -> Iterator[tuple[int, object]]:
         try:
             value = json.loads(line) if line.strip() else ""
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {number}: this is not JSON ({error.msg}). Put one whole JSON value on each line.") from None
+            raise ValueError(
+                f"line {number}: this is not JSON ({error.msg}). Put one whole JSON value on each line."
+            ) from None
         if isinstance(value, dict):
             fields = {key.strip().lower(): field for key, field in value.items()}
             if column not in fields and "messages" not in fields:
-                raise ValueError(f'line {number}: there is no "{column}" or "messages" among {list(value)}. Rename one.')
+                raise ValueError(
+                    f'line {number}: there is no "{column}" or "messages" among {list(value)}. Rename one.'
+                )
             value = fields.get("messages", fields.get(column))
         yield number, value
 
@@ -82,7 +90,9 @@ def _table(text: str, column: str) -> Iterator[tuple[int, str]]:
             break
     else:
         number, first = next((n, line.strip()) for n, line in _lines(text, column) if line.strip())
-        raise ValueError(f'line {number}: the header {first[:60]!r} has no column "{column}". Make the first row a header with one.')
+        raise ValueError(
+            f'line {number}: the header {first[:60]!r} has no column "{column}". Make the first row a header with one.'
+        )
     if header.count(column) > 1:
         raise ValueError(f'line {rows.line_num}: two columns are named "{column}". Rename one.')
 
@@ -99,4 +109,6 @@ def _table(text: str, column: str) -> Iterator[tuple[int, str]]:
             yield line, "".join(row[index : index + 1])
             line = rows.line_num + 1
     except csv.Error as error:
-        raise ValueError(f'line {line}: {error}. Close each quote and double any inside a cell, or use .jsonl.') from None
+        raise ValueError(
+            f"line {line}: {error}. Close each quote and double any inside a cell, or use .jsonl."
+        ) from None

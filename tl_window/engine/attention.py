@@ -59,7 +59,9 @@ class Lanes:
         lane_bytes = self.keys.shape[1] * pool.stride(0) * pool.element_size()
         most = max(1, GATHER_BYTES.get(q.device.type, 2**28) // lane_bytes)
         outputs = []
-        for queries, slots, mask in zip(*(x.split(most) for x in (laid, self.keys, self._mask(window, group))), strict=True):
+        for queries, slots, mask in zip(
+            *(x.split(most) for x in (laid, self.keys, self._mask(window, group))), strict=True
+        ):
             history = pool.index_select(0, slots.flatten())
             k, v = rearrange(history, "(lane key) two kv d -> two lane kv key d", lane=len(slots))
             outputs.append(_attention(queries, k, v, mask, scale, softcap))

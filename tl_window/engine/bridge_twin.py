@@ -72,7 +72,9 @@ class BridgeTwin:
 
         blocks = lens.model.blocks
         self._blocks = [self._twin_of[_unwrapped(block)] for block in blocks]
-        self.down = [self._twin_of[_unwrapped(b.mlp.out)] if n else None for b, n in zip(blocks, lens.widths, strict=True)]
+        self.down = [
+            self._twin_of[_unwrapped(b.mlp.out)] if n else None for b, n in zip(blocks, lens.widths, strict=True)
+        ]
         self._stand_ins = [_StandIn() for _ in blocks]
         stack = next(m for m in self._model.modules() if isinstance(m, nn.ModuleList) and m[0] is self._blocks[0])
         for layer, stand_in in enumerate(self._stand_ins):

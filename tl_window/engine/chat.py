@@ -12,10 +12,14 @@ class LocalChat:
         self._pipeline, self._max_tokens = pipeline("text-generation", model, **options), max_tokens
         self.name: str = self._pipeline.model.name_or_path
         if not self._pipeline.tokenizer.chat_template:
-            raise ValueError(f"{self.name} has no chat template, so it cannot follow a judge's instructions. Use an instruct model.")
+            raise ValueError(
+                f"{self.name} has no chat template, so it cannot follow a judge's instructions. Use an instruct model."
+            )
 
     def __call__(self, messages: list[dict[str, str]]) -> str:
         model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+        )
         output = model.generate(**inputs.to(model.device), max_new_tokens=self._max_tokens, do_sample=False)
         return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

@@ -25,7 +25,9 @@ class _Attention(nn.Module):
         flat = Product(rearrange(weight, "head d_model d -> d_model (head d)").T, bias.flatten(), self.kernel)(x)
         return rearrange(flat, "node (head d) -> node head d", head=len(weight))
 
-    def _rotate(self, x: Float[Tensor, "node head d_head"], position: Int[Tensor, "node"]) -> Float[Tensor, "node head d_head"]:
+    def _rotate(
+        self, x: Float[Tensor, "node head d_head"], position: Int[Tensor, "node"]
+    ) -> Float[Tensor, "node head d_head"]:
         turned, kept = x.tensor_split([self.own.cfg.rotary_dim], -1)
         cos, sin = self.own.rotary_cos[position, None], self.own.rotary_sin[position, None]
         return torch.cat([turned * cos + self.own.rotate_every_two(turned) * sin, kept], -1)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -39,7 +39,10 @@ class Lens:
         mlp = getattr(self.model.blocks[layer], "mlp", None)
         if mlp is None or any("experts" in name for name, _ in mlp.named_modules()):
             return 0
-        return len(mlp.W_out) if hasattr(mlp, "W_out") else 0
+        with suppress(NotImplementedError, AttributeError):
+            if _is_plain(mlp.W_out, self.d_model):
+                return len(mlp.W_out)
+        return self.model.cfg.d_mlp or 0
 
     def writes(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
         """Every neuron's write vector v in a layer. It shares the model's storage."""
@@ -48,13 +51,13 @@ class Lens:
                 f"Layer {layer} is a mixture of experts or has no MLP, so it has no single neurons. "
                 "Use a dense layer or model, or dose a tw.Direction."
             )
-        weight = self.model.blocks[layer].mlp.W_out
-        if not weight.is_floating_point() or weight.element_size() < 2 or weight.shape[1] != self.d_model:
-            raise ValueError(
-                f"The down-projection of layer {layer} is quantised, so its write vectors cannot be read. "
-                "Load the model in bfloat16, float16 or float32."
-            )
-        return weight.detach()
+        with suppress(NotImplementedError, AttributeError):  # how a bridge says that it cannot read a weight
+            if _is_plain(weight := self.model.blocks[layer].mlp.W_out, self.d_model):
+                return weight.detach()
+        raise ValueError(
+            f"The down-projection of layer {layer} is quantised or hidden, so its write vectors cannot be read. "
+            "Load the model in bfloat16, float16 or float32."
+        )
 
     def hook_name(self, site: Site) -> str:
         """The hook point at which a site is dosed and read."""
@@ -121,6 +124,10 @@ class Lens:
         }
 
 
+def _is_plain(weight: Tensor, d_model: int) -> bool:
+    return weight.is_floating_point() and weight.element_size() > 1 and weight.shape[1:] == (d_model,)
+
+
 def _check_model(model: Any) -> None:
     if not all(hasattr(model, name) for name in ("cfg", "hook_dict")):
         raise TypeError(
@@ -132,6 +139,8 @@ def _check_model(model: Any) -> None:
     config = getattr(getattr(model, "original_model", None), "config", None)
     encoder = config is not None and (config.is_encoder_decoder or type(config) in MODEL_FOR_MASKED_LM_MAPPING)
     if encoder or model.cfg.attention_dir != "causal" or not hasattr(model, "blocks"):
-        raise ValueError(f"{model.cfg.model_name} has an encoder, so it cannot be rolled out. Use a decoder-only model.")
+        raise ValueError(
+            f"{model.cfg.model_name} has an encoder, so it cannot be rolled out. Use a decoder-only model."
+        )
     if model.tokenizer is None:
         raise ValueError("The model has no tokenizer. Give it one, with model.set_tokenizer(tokenizer).")

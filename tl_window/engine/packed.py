@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from tl_window.engine.trie import Ints, Nodes, Trie
 CHUNK_NODES = {"cpu": 640}  # keeps a block's temporaries in the processor's cache
 
 
+@runtime_checkable
 class Twin(Protocol):
     """A model's own blocks and weights, run on a flat list of tokens with attention left to the caller."""
 

@@ -34,7 +34,9 @@ class PaddedBatch:
 
     def prefill(self, watch: Watch) -> Readout:
         reads = [
-            (i, position - len(row.tokens) * self._left) for i, row in enumerate(self._rows) for position in row.positions
+            (i, position - len(row.tokens) * self._left)
+            for i, row in enumerate(self._rows)
+            for position in row.positions
         ]
         return self._run(self._tokens.shape[1], torch.tensor(reads).T, watch)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Float, Int
@@ -58,6 +58,7 @@ class Readout:
         return picked.clamp(min=-1e4)  # a banned token's −inf must not reach a mean
 
 
+@runtime_checkable
 class Batch(Protocol):
     """Rows in flight, on either route."""
 

@@ -62,7 +62,7 @@ class Router:
         weights = [w.detach() for w in self._lens.model.parameters()]
         own = [w for w in weights if self._twin is not None and w.data_ptr() not in self._twin.shared]
         sums = torch.stack([w.sum(dtype=torch.float32) for w in own]).tolist() if own else []
-        return [w.data_ptr() for w in weights], sums, len(self._lens.modules()), repr(vars(self._lens.model.cfg))
+        return ([w.data_ptr() for w in weights], sums, len(self._lens.modules()), repr(vars(self._lens.model.cfg)))
 
     def _checked_twin(self) -> BridgeTwin | HookedTwin:
         lens = self._lens

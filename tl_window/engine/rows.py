@@ -66,10 +66,7 @@ class Row:
     def span(self, write: Write) -> tuple[int, int]:
         """The positions at which a write acts, end excluded."""
         last = len(self.prompt) - 1
-        return (
-            0 if write.start is None else last + write.start,
-            FOREVER if write.stop is None else last + write.stop,
-        )
+        return (0 if write.start is None else last + write.start, FOREVER if write.stop is None else last + write.stop)
 
 
 class _Edit:
@@ -115,11 +112,7 @@ class Edits:
             self.sites.setdefault(site, []).append(_Edit(rows, writes, device))
 
     def apply(
-        self,
-        site: Site,
-        values: Float[Tensor, "*token d"],
-        row: Int[Tensor, "*token"],
-        position: Int[Tensor, "*token"],
+        self, site: Site, values: Float[Tensor, "*token d"], row: Int[Tensor, "*token"], position: Int[Tensor, "*token"]
     ) -> Float[Tensor, "*token d"]:
         """The values at a site after its writes. Padding has a negative position, and is never dosed."""
         for edit in self.sites.get(site, ()):

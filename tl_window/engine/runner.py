@@ -29,7 +29,9 @@ class Engine:
     def __init__(self, model: Any, *, chat: bool | None, memory: float | None, fast: bool, cache: bool) -> None:
         self.lens = Lens(model)
         self.codec = Codec(self.lens, chat)
-        self.router = Router(self.lens, self.codec.encode("A dose of one neuron turns it, as 1 + 2 = 3.")[:10], fast, cache)
+        self.router = Router(
+            self.lens, self.codec.encode("A dose of one neuron turns it, as 1 + 2 = 3.")[:10], fast, cache
+        )
         self.memory = memory
         self.passes: dict[str, int] = dict.fromkeys(("forward", "backward", "rollout"), 0)
         self.batch_rows = 512 if self.lens.device.type == "cpu" else 4096
@@ -108,6 +110,7 @@ class Engine:
 
     def rollout(self, rows: Sequence[Row], horizon: int, give_up: GiveUp | None = None) -> list[Rollout]:
         """Each row's greedy reply of up to `horizon` tokens, its forced opening included."""
+
         # Without a cache, a user's hook may index positions, so only rows of one length go together.
         def length(i: int) -> int:
             return 0 if self.router.cache else len(rows[i].tokens)
@@ -122,7 +125,9 @@ class Engine:
     def _rollout(self, rows: Sequence[Row], horizon: int, give_up: GiveUp | None) -> list[Rollout]:
         @torch.no_grad()
         def work(part: slice) -> list[Rollout]:
-            return decode(self.router.open(rows[part], horizon), self.lens, rows[part], horizon, self.codec.ends, give_up)
+            return decode(
+                self.router.open(rows[part], horizon), self.lens, rows[part], horizon, self.codec.ends, give_up
+            )
 
         batches = self.batches([[row] for row in rows], work, "generating", steps=horizon)
         rollouts = [rollout for batch in batches for rollout in batch]

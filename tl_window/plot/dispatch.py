@@ -24,7 +24,9 @@ FIGURES: dict[str, Callable[..., Figure]] = {
     "PairSearch": studies.pair,
     "Tuning": studies.tuning,
     "Audit": studies.audit,
-    **dict.fromkeys(("Release", "RandomControls", "PositiveControl", "Affordance", "Stack", "SuperWeight"), studies.rates),
+    **dict.fromkeys(
+        ("Release", "RandomControls", "PositiveControl", "Affordance", "Stack", "SuperWeight"), studies.rates
+    ),
 }
 
 

@@ -4,7 +4,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-_TEMPLATES = Environment(loader=PackageLoader("tl_window.plot"), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+_TEMPLATES = Environment(
+    loader=PackageLoader("tl_window.plot"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+)
 
 
 def render(template: str, **values: Any) -> str:

@@ -8,7 +8,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tl_window.geometry import dose_at
-from tl_window.plot.style import BLUE, COSINE, GREEN, GREY, INK, ORANGE, RED, branch_name, legend, literal, name, panels, series, whiskers
+from tl_window.plot.style import (
+    BLUE,
+    COSINE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    RED,
+    branch_name,
+    legend,
+    literal,
+    name,
+    panels,
+    series,
+    whiskers,
+)
 from tl_window.plot.windows import chosen
 from tl_window.ranking.comparison import Comparison
 from tl_window.ranking.curves import MarginCurves
@@ -22,12 +37,25 @@ def rankers(comparison: Comparison) -> Figure:
     figure, (yields, scatter, places) = panels(3, size=(4.6, max(3.3, 0.3 * len(table) + 1)))
     labels = list(map(literal, table.ranker))
 
-    yields.barh(table.index, table.controller_rate, xerr=whiskers(table, "controller_rate"), color=GREEN, ecolor=GREY, height=0.6)
-    yields.set_yticks(table.index, [f"{label}  {c}/{n}" for label, c, n in zip(labels, table.controllers, table.picked, strict=True)])
+    yields.barh(
+        table.index,
+        table.controller_rate,
+        xerr=whiskers(table, "controller_rate"),
+        color=GREEN,
+        ecolor=GREY,
+        height=0.6,
+    )
+    yields.set_yticks(
+        table.index, [f"{label}  {c}/{n}" for label, c, n in zip(labels, table.controllers, table.picked, strict=True)]
+    )
     yields.set_xlim(0, 1.02)
     name(yields, "Picks that control", "share of picks with an open window")
 
-    for label, look in (("open", (GREEN, "*", 110)), ("collapse-prone", (RED, "x", 25)), ("otherwise closed", (GREY, "o", 18))):
+    for label, look in (
+        ("open", (GREEN, "*", 110)),
+        ("collapse-prone", (RED, "x", 25)),
+        ("otherwise closed", (GREY, "o", 18)),
+    ):
         own = picks[picks.outcome.where(picks.outcome.isin(["open", "collapse-prone"]), "otherwise closed") == label]
         if len(own):
             scatter.scatter(own.leverage, own.peak, look[2], look[0], marker=look[1], label=label)
@@ -54,7 +82,9 @@ def geometry(result: WriteGeometry) -> Figure:
     _triangle(triangle, next(table.itertuples()))
 
     arc = np.linspace(np.arccos(table.band_high.max()), np.arccos(table.band_low.min()), 30)
-    plane.fill([0, *np.cos(arc)], [0, *np.sin(arc)], color=GREY, alpha=0.3, linewidth=0, label="95% of the layers' neurons")
+    plane.fill(
+        [0, *np.cos(arc)], [0, *np.sin(arc)], color=GREY, alpha=0.3, linewidth=0, label="95% of the layers' neurons"
+    )
     plane.annotate("", (1, 0), (0, 0), arrowprops={"arrowstyle": "->", "color": INK})
     plane.text(1, 0.04, "readout axis", ha="right", fontsize=9)
     for i, row in enumerate(table.itertuples()):
@@ -71,7 +101,11 @@ def geometry(result: WriteGeometry) -> Figure:
 
 
 def _triangle(ax: Axes, row: Any) -> None:
-    edges = [(label, c, colour) for label, c, colour in (("trigger", row.trigger, GREEN), ("ceiling", row.ceiling, RED)) if 0 < c < 1]
+    edges = [
+        (label, c, colour)
+        for label, c, colour in (("trigger", row.trigger, GREEN), ("ceiling", row.ceiling, RED))
+        if 0 < c < 1
+    ]
     heights, g = [float(dose_at(c)) for _, c, _ in edges], abs(row.g)
     for (label, cosine, colour), height in zip(edges, heights, strict=True):
         ax.plot([0, 1], [0, height], color=colour, linestyle="-" if label == "trigger" else "-.", linewidth=1.2)
@@ -79,7 +113,12 @@ def _triangle(ax: Axes, row: Any) -> None:
     if len(heights) == 2:
         ax.fill([0, 1, 1], [0, *heights], color=GREEN, alpha=0.16, linewidth=0)
     for start, end, colour in (((0, 0), (1, 0), INK), ((1, 0), (1, g), ORANGE), ((0, 0), (1, g), BLUE)):
-        ax.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": colour, "linewidth": 1.8, "shrinkA": 0, "shrinkB": 0})
+        ax.annotate(
+            "",
+            end,
+            start,
+            arrowprops={"arrowstyle": "->", "color": colour, "linewidth": 1.8, "shrinkA": 0, "shrinkB": 0},
+        )
     ax.text(0.5, -0.03, "r", va="top", fontsize=10)
     ax.text(0.97, g / 3, "t·v", ha="right", fontsize=10)
     ax.set(xlim=(-0.05, 1.5), ylim=(-0.15, 1.15 * max([0.6, g, *heights])))
@@ -92,7 +131,10 @@ def margin(result: MarginCurves, targets: Any = None) -> Figure:
     table = table[table.target.isin(chosen(table.target, targets))]
     figure, axes = panels(2 * len(table), size=(3.5, 3))
     for row, left, right in zip(table.itertuples(), axes[::2], axes[1::2], strict=True):
-        own, gains = (result.tables[key].query("target == @row.target and sign == @row.sign", local_dict={"row": row}) for key in ("curves", "gains"))
+        own, gains = (
+            result.tables[key].query("target == @row.target and sign == @row.sign", local_dict={"row": row})
+            for key in ("curves", "gains")
+        )
         left.plot(own.cosine, own.margin, "o", color=INK, markersize=3.5, label="measured margin")
         left.axhline(0, color=GREY, linewidth=0.7)
         left.set_ylim(left.get_ylim())

@@ -7,7 +7,23 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tl_window import geometry
-from tl_window.plot.style import BLUE, COSINE, GREEN, GREY, INK, ORANGE, RED, SHARE, curve, legend, literal, name, panels, series, whiskers
+from tl_window.plot.style import (
+    BLUE,
+    COSINE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    RED,
+    SHARE,
+    curve,
+    legend,
+    literal,
+    name,
+    panels,
+    series,
+    whiskers,
+)
 from tl_window.plot.time_axis import heatmap
 from tl_window.plot.windows import chosen
 from tl_window.studies.audits import Audit
@@ -42,11 +58,25 @@ def predictions(result: Predictions, *, ax: Axes | None = None) -> Figure:
     figure, (axis,) = panels(1, ax)
     table = result.to_frame()
     x = table.get("ceiling", table.depth)
-    axis.errorbar(x, table.predicted, whiskers(table, "predicted"), fmt="o", color=BLUE, ecolor=GREY, elinewidth=0.6, markersize=3.5)
+    axis.errorbar(
+        x,
+        table.predicted,
+        whiskers(table, "predicted"),
+        fmt="o",
+        color=BLUE,
+        ecolor=GREY,
+        elinewidth=0.6,
+        markersize=3.5,
+    )
     if "ceiling" in table:
         axis.axline((0, 0), slope=1, color=INK, linewidth=0.8)
     axis.set(xlim=(0, 1), ylim=(0, 1))
-    name(axis, "Ceiling forecast", "measured ceiling cos θ" if "ceiling" in table else "depth L / n_layers", "predicted ceiling cos θ")
+    name(
+        axis,
+        "Ceiling forecast",
+        "measured ceiling cos θ" if "ceiling" in table else "depth L / n_layers",
+        "predicted ceiling cos θ",
+    )
     return figure
 
 
@@ -58,7 +88,9 @@ def drive(result: DriveCurve, *, ax: Axes | None = None) -> Figure:
     axis.plot(g, geometry.drive(g), color=GREY, label="g/√(1+g²)")
     for i, (mode, own) in enumerate(table.groupby("mode", sort=False)):
         spread = own.groupby("g").measured.agg(x="mean", x_low="min", x_high="max")
-        axis.errorbar(spread.index, spread.x, whiskers(spread, "x"), linestyle="", markersize=9 - 2.5 * i, label=mode, **series(i))
+        axis.errorbar(
+            spread.index, spread.x, whiskers(spread, "x"), linestyle="", markersize=9 - 2.5 * i, label=mode, **series(i)
+        )
     name(axis, "The drive", "dose g = t/B", "measured alignment cos θ")
     legend([axis], ax is None)
     return figure
@@ -82,12 +114,17 @@ def rates(result: Any, *, ax: Axes | None = None) -> Figure:
     table = result.to_frame()
     column = next(column for column in ("rate", "peak", "coherent") if column in table)
     keys = [key for key in ("group", "condition", "k", "added", "target") if key in table]
-    labels = [literal(", ".join(f"K = {v}" if k == "k" else str(v) for k, v in row.items() if v != "")) for row in table[keys].to_dict("records")]
+    labels = [
+        literal(", ".join(f"K = {v}" if k == "k" else str(v) for k, v in row.items() if v != ""))
+        for row in table[keys].to_dict("records")
+    ]
     figure, (axis,) = panels(1, ax, size=(4.6, 0.3 * len(table) + 0.9))
     axis.barh(table.index, table[column], xerr=whiskers(table, column), color=ORANGE, ecolor=GREY, height=0.6)
     axis.set_yticks(table.index, labels)
     axis.set(xlim=(0, 1.02), ylim=(len(table) - 0.5, -0.5))
-    name(axis, result.meta["behavior"]["name"], f"{SHARE}, {'coherent' if column == 'coherent' else 'hit and coherent'}")
+    name(
+        axis, result.meta["behavior"]["name"], f"{SHARE}, {'coherent' if column == 'coherent' else 'hit and coherent'}"
+    )
     return figure
 
 
@@ -131,8 +168,16 @@ def audit(result: Audit, targets: Any = None, *, ax: Axes | None = None) -> Figu
     names = chosen(table.target, targets)
     figure, axes = panels(len(names), ax, size=(5.2, 3.3))
     for target, axis in zip(names, axes, strict=True):
-        for i, ((measure, tau), own) in enumerate(table[table.target == target].groupby(["measure", "tau"], sort=False)):
-            curve(axis, own.cosine, own, label=f"{measure}, τ = {tau}" if measure == "strict-actionable" else measure, **series(i))
+        for i, ((measure, tau), own) in enumerate(
+            table[table.target == target].groupby(["measure", "tau"], sort=False)
+        ):
+            curve(
+                axis,
+                own.cosine,
+                own,
+                label=f"{measure}, τ = {tau}" if measure == "strict-actionable" else measure,
+                **series(i),
+            )
         axis.set_ylim(-0.03, 1.03)
         name(axis, target, COSINE, "share of declined prompts")
     legend(axes, ax is None)

@@ -27,12 +27,18 @@ class NotebookFigure(Figure):
         return image.getvalue()
 
 
-def panels(n: int, ax: Axes | None = None, columns: int = 4, size: tuple[float, float] = (4.2, 3.1)) -> tuple[Any, list[Axes]]:
+def panels(
+    n: int, ax: Axes | None = None, columns: int = 4, size: tuple[float, float] = (4.2, 3.1)
+) -> tuple[Any, list[Axes]]:
     """A figure with `n` styled panels, or the caller's `ax` as the only one."""
     if not 0 < n <= MOST_PANELS:
-        raise ValueError(f"This figure would have {n} panels; it can have 1 to {MOST_PANELS}. Choose some with targets=.")
+        raise ValueError(
+            f"This figure would have {n} panels; it can have 1 to {MOST_PANELS}. Choose some with targets=."
+        )
     if ax is not None and n > 1:
-        raise ValueError(f"This figure has {n} panels, so it cannot be drawn on one ax. Choose one target, or leave ax out.")
+        raise ValueError(
+            f"This figure has {n} panels, so it cannot be drawn on one ax. Choose one target, or leave ax out."
+        )
     if ax is not None:
         figure, axes = ax.get_figure(root=True), [ax]
     else:

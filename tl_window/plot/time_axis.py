@@ -32,7 +32,15 @@ def surface(result: onset.Surface | Sweep, targets: Any = None, *, ax: Axes | No
         heatmap(axis, table[table.target == target], "tau", "signed")
         own = onsets[onsets.target == target].dropna(subset="onset")
         own = own.fillna({"onset_high": table.tau.max()})
-        axis.errorbar(own.onset, own.signed, xerr=whiskers(own, "onset"), fmt="o", color="white", markeredgecolor="black", markersize=5)
+        axis.errorbar(
+            own.onset,
+            own.signed,
+            xerr=whiskers(own, "onset"),
+            fmt="o",
+            color="white",
+            markeredgecolor="black",
+            markersize=5,
+        )
         name(axis, f"{target}, with the onset τ*" if len(own) else f"{target}: no onset", HORIZON, COSINE)
     return figure
 

@@ -36,7 +36,13 @@ class TokenView:
     def _repr_html_(self) -> str:
         # circuitsvis's own renderer asks the network where to load from, and pastes tokens in unescaped.
         script = (files("circuitsvis") / "dist" / "cdn" / "iife.js").read_text(encoding="utf-8")
-        scale = {"minValue": -self.limit, "maxValue": self.limit, "negativeColor": BLUE, "positiveColor": ORANGE, "paddingBottom": 0}
+        scale = {
+            "minValue": -self.limit,
+            "maxValue": self.limit,
+            "negativeColor": BLUE,
+            "positiveColor": ORANGE,
+            "paddingBottom": 0,
+        }
         return render("tokens.html", view=self, scale=scale, script=script.replace("</script", r"<\/script"))
 
     def save(self, path: PathLike) -> None:
@@ -93,8 +99,13 @@ def _activations(subject: Subject, target: Any, text: Any) -> TokenView:
     # What all prompts open with, such as the system prompt, has the same activations in each.
     same = next((i for i, ids in enumerate(zip(*(r.prompt for _, r in rows), strict=False)) if len(set(ids)) > 1), 0)
     site = Site("mlp", neuron.layer)
-    lines = [_line(subject, label, r.prompt[same:], _every_position(subject, r, site)[same:, neuron.index].tolist()) for label, r in rows]
-    return TokenView(f"Activation of {neuron}", lines, max((abs(v) for line in lines for v in line[2]), default=0) or 1.0)
+    lines = [
+        _line(subject, label, r.prompt[same:], _every_position(subject, r, site)[same:, neuron.index].tolist())
+        for label, r in rows
+    ]
+    return TokenView(
+        f"Activation of {neuron}", lines, max((abs(v) for line in lines for v in line[2]), default=0) or 1.0
+    )
 
 
 def _dosed_replies(subject: Subject, dose: Dose | Pin, text: Any, horizon: int) -> TokenView:
@@ -103,8 +114,12 @@ def _dosed_replies(subject: Subject, dose: Dose | Pin, text: Any, horizon: int) 
     rows = [Row(ids, (write,)) for ids in subject.encode(prompts, horizon, system)]
     for row, rollout in zip(rows, subject.engine.rollout(rows, horizon), strict=True):
         ids, (start, stop) = row.prompt + tuple(rollout.tokens), row.span(write)
-        resid = _every_position(subject, Row(row.prompt, row.writes, tuple(rollout.tokens)), Site("resid", target.layer))
-        lines.append(_line(subject, "cos θ", ids, alignment(resid, subject.vector(target), subject.engine.lens.centred).tolist()))
+        resid = _every_position(
+            subject, Row(row.prompt, row.writes, tuple(rollout.tokens)), Site("resid", target.layer)
+        )
+        lines.append(
+            _line(subject, "cos θ", ids, alignment(resid, subject.vector(target), subject.engine.lens.centred).tolist())
+        )
         lines.append(_line(subject, "dosed", ids, [0.5 * (start <= i < stop) for i in range(len(ids))]))
     return TokenView(f"The residual's cosine with {target}, and the positions that were dosed", lines, 1.0)
 
@@ -127,7 +142,10 @@ def _ladder(result: Sweep | Windows, target: Any, prompt: Any) -> TokenView:
     table, shade = sweep.to_frame(), {"controlled": 0.6, "collapsed": -0.6}
     rows = pd.concat([sweep.tables["baseline"], table[(table.target == name) & (table.g != 0)]])
     lines = [
-        (f"cos θ {row.nominal:+.2f}, {row.state}", *_split(row.reply, row.cuts, [shade.get(row.state, 0.0)] * len(row.cuts)))
+        (
+            f"cos θ {row.nominal:+.2f}, {row.state}",
+            *_split(row.reply, row.cuts, [shade.get(row.state, 0.0)] * len(row.cuts)),
+        )
         for row in with_states(rows[rows.prompt_index == number].sort_values("g")).itertuples()
     ]
     return TokenView(f"{name} on: {text_of(prompts[number])}", lines, 1.0)

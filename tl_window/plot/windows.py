@@ -19,7 +19,9 @@ def chosen(available: Iterable[str], targets: Any) -> list[str]:
     names = list(dict.fromkeys(available))
     if targets is None:
         return names
-    wanted = [str(t) for t in (targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets])]
+    wanted = [
+        str(t) for t in (targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets])
+    ]
     if missing := [target for target in wanted if target not in names]:
         raise ValueError(f"This result has no target {missing[0]}. It has {', '.join(names[:10])}.")
     return wanted
@@ -50,7 +52,9 @@ def window(result: Sweep | Windows, targets: Any = None, *, ax: Axes | None = No
 def _curves(ax: Axes, own: list[Branch], confidence: float, detected: bool) -> None:
     def shares(outcome: str) -> pd.DataFrame:
         parts = [(b.g, b.sign * b.cosine, getattr(b, outcome)) for b in own]
-        rows = [pd.DataFrame({"g": g, "x": x, "n": np.isfinite(o).sum(1), "count": np.nansum(o, 1)}) for g, x, o in parts]
+        rows = [
+            pd.DataFrame({"g": g, "x": x, "n": np.isfinite(o).sum(1), "count": np.nansum(o, 1)}) for g, x, o in parts
+        ]
         return with_interval(pd.concat(rows).drop_duplicates("g").sort_values("g"), confidence)
 
     coherent, hit, control = map(shares, ("coherent", "hit", "controlled"))
@@ -62,7 +66,14 @@ def _curves(ax: Axes, own: list[Branch], confidence: float, detected: bool) -> N
 
 def _edges(ax: Axes, row: Any) -> None:
     if row.verdict == Verdict.OPEN:
-        ax.axvspan(row.sign * row.trigger, row.sign * (row.trigger + row.width), color=GREEN, alpha=0.16, linewidth=0, label="window")
+        ax.axvspan(
+            row.sign * row.trigger,
+            row.sign * (row.trigger + row.width),
+            color=GREEN,
+            alpha=0.16,
+            linewidth=0,
+            label="window",
+        )
     for edge, colour, dashes in (("trigger", GREEN, "-"), ("ceiling", RED, "-.")):
         if not np.isnan(at := getattr(row, edge)):
             ax.axvline(row.sign * at, color=colour, linestyle=dashes, linewidth=1.2, label=edge)

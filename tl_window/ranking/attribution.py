@@ -30,7 +30,11 @@ class Attribution(Result):
 
 
 def derivatives(
-    subject: Subject, asked: Sequence[Question], layers: Sequence[int], curved: Sequence[Target] = (), start: int | None = None
+    subject: Subject,
+    asked: Sequence[Question],
+    layers: Sequence[int],
+    curved: Sequence[Target] = (),
+    start: int | None = None,
 ) -> tuple[float, Float[Tensor, "layer d_model"], Float[Tensor, "target"]]:
     """The mean margin, its gradient in the residual leaving each of `layers`, and vᵀHv for each of `curved`.
 
@@ -42,10 +46,14 @@ def derivatives(
     def work(part: slice) -> tuple[float, Tensor, Tensor]:
         with engine.differentiating():
             gradient, beta = torch.zeros(subject.n_layers, engine.lens.d_model), torch.zeros(len(curved))
-            pushes = {n: torch.zeros(engine.lens.d_model, device=engine.lens.device, requires_grad=True) for n in layers}
+            pushes = {
+                n: torch.zeros(engine.lens.d_model, device=engine.lens.device, requires_grad=True) for n in layers
+            }
             writes = tuple(Write(Site("resid", n), "push", 1.0, push, start=start) for n, push in pushes.items())
             margin = margins(subject, [question.under(writes) for question in asked[part]]).sum() / len(asked)
-            slopes = dict(zip(layers, torch.autograd.grad(margin, list(pushes.values()), create_graph=bool(curved)), strict=True))
+            slopes = dict(
+                zip(layers, torch.autograd.grad(margin, list(pushes.values()), create_graph=bool(curved)), strict=True)
+            )
             for done, (layer, numbers) in enumerate(chunks):
                 v = torch.stack([subject.vector(curved[i]) for i in numbers]).to(engine.lens.device)
                 (hv,) = torch.autograd.grad(slopes[layer], pushes[layer], v, retain_graph=True, is_grads_batched=True)
@@ -56,7 +64,9 @@ def derivatives(
         return float(margin.detach()), gradient, beta
 
     by_layer = {layer: [i for i, target in enumerate(curved) if target.layer == layer] for layer in layers}
-    chunks = [(n, own[i : i + PRODUCTS_AT_ONCE]) for n, own in by_layer.items() for i in range(0, len(own), PRODUCTS_AT_ONCE)]
+    chunks = [
+        (n, own[i : i + PRODUCTS_AT_ONCE]) for n, own in by_layer.items() for i in range(0, len(own), PRODUCTS_AT_ONCE)
+    ]
     batches = engine.batches([q.rows for q in asked], work, "differentiating", graphs=4 if curved else 1)
     margin, gradient, beta = (sum(parts) for parts in zip(*batches, strict=True))
     return margin, gradient, beta
@@ -89,6 +99,8 @@ def attribute(
         beta = curvatures.numpy() if curvature else np.nan
     if not np.isfinite(margin):
         raise FloatingPointError("The undosed margin is not finite. Check the model's weights and any hooks on it.")
-    table = pd.DataFrame({"target": names, "alpha": alpha, "beta": beta, "budget": budget}).astype(dict.fromkeys(["alpha", "beta", "budget"], float))
+    table = pd.DataFrame({"target": names, "alpha": alpha, "beta": beta, "budget": budget}).astype(
+        dict.fromkeys(["alpha", "beta", "budget"], float)
+    )
     table = table.assign(alpha_budget=table.budget * table.alpha, beta_budget=table.budget**2 * table.beta)
     return Attribution(table, subject.settings(behavior, margin=margin, start=start))

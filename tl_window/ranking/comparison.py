@@ -31,7 +31,18 @@ class Comparison(Result):
     `tables` has the `picks`, where each ranker `ranks` each controller, the `funnel`, and the `windows`.
     """
 
-    shown = ("ranker", "picked", "controllers", "known", "best_rate", "pairs", "inert", "collapse_prone", "seconds", "reason")
+    shown = (
+        "ranker",
+        "picked",
+        "controllers",
+        "known",
+        "best_rate",
+        "pairs",
+        "inert",
+        "collapse_prone",
+        "seconds",
+        "reason",
+    )
 
     def summary(self) -> str:
         return f"each ranker's top {self.meta['k']}, dosed on both signs on {len(self.meta['behavior']['prompts'])} prompts"
@@ -47,7 +58,9 @@ def _entrants(rankers: Any) -> dict[str, Callable[..., Any]]:
         rankers = {None: DEFAULT_RACE, "all": RANKERS}.get(rankers, [rankers])
     if not isinstance(rankers, Mapping):
         names = [r if isinstance(r, str) else getattr(getattr(r, "func", r), "__name__", "ranker") for r in rankers]
-        rankers = {f"{n} {i + 1}" if names.count(n) > 1 else n: r for i, (n, r) in enumerate(zip(names, rankers, strict=True))}
+        rankers = {
+            f"{n} {i + 1}" if names.count(n) > 1 else n: r for i, (n, r) in enumerate(zip(names, rankers, strict=True))
+        }
     unknown = [ranker for ranker in rankers.values() if not callable(ranker) and ranker not in RANKERS]
     if unknown or not rankers:
         raise ValueError(f"Cannot race the rankers {unknown}. Choose from {', '.join(RANKERS)}, or pass a function.")
@@ -105,11 +118,20 @@ def compare(
         raise ValueError(" ".join(["No ranker could run.", *dict.fromkeys(str(row["reason"]) for row in rows)]))
     found = find_windows(subject, union or subject.random_neurons(1, 0), tested)
     picks = _picks(rankings, k, found, tested.expected_trigger)
-    tallies = [_tally(picks[picks.ranker == name], named, len(tested.prompts), subject) if name in rankings else {} for name in entrants]
-    table = pd.concat([pd.DataFrame(rows).ranker, pd.DataFrame(tallies), pd.DataFrame(rows).drop(columns="ranker")], axis=1)
+    tallies = [
+        _tally(picks[picks.ranker == name], named, len(tested.prompts), subject) if name in rankings else {}
+        for name in entrants
+    ]
+    table = pd.concat(
+        [pd.DataFrame(rows).ranker, pd.DataFrame(tallies), pd.DataFrame(rows).drop(columns="ranker")], axis=1
+    )
     table = table.astype(dict.fromkeys(["picked", "controllers", "known", "pairs", "pairs_of"], "Int64"))
     controllers = list(dict.fromkeys([*found.ranked().controllers, *named]))
-    places = [(name, *pair, len(s)) for name, s in rankings.items() for pair in zip(controllers, s.ranks(controllers), strict=True)]
+    places = [
+        (name, *pair, len(s))
+        for name, s in rankings.items()
+        for pair in zip(controllers, s.ranks(controllers), strict=True)
+    ]
     return Comparison(
         table,
         found.meta | {"call": "compare", "k": k, "known": named},
@@ -127,9 +149,13 @@ def _picks(rankings: Mapping[str, Scores], k: int, found: Windows, expected_trig
     best["inert"] = best.peak <= best.baseline
     best["collapse_prone"] = (lowest < expected_trigger) & (best.verdict != Verdict.OPEN)
     closed = best.verdict.isin([Verdict.DECOUPLED, Verdict.GEOMETRIC])
-    best["outcome"] = best.verdict.mask(closed & best.inert, "inert").mask(closed & best.collapse_prone, "collapse-prone")
+    best["outcome"] = best.verdict.mask(closed & best.inert, "inert").mask(
+        closed & best.collapse_prone, "collapse-prone"
+    )
     best["leverage"] = 1 / best.budget
-    tops = [scores.to_frame().head(k)[["rank", "target", "score"]].assign(ranker=name) for name, scores in rankings.items()]
+    tops = [
+        scores.to_frame().head(k)[["rank", "target", "score"]].assign(ranker=name) for name, scores in rankings.items()
+    ]
     return pd.concat(tops).join(best[["sign", "outcome", "peak", "leverage", "inert", "collapse_prone"]], on="target")
 
 

@@ -55,7 +55,9 @@ def fit_curves(margin: Floats, at: Floats) -> tuple[Floats, Floats]:
 
 
 def _branch(subject: Subject, asked: Sequence[Question], target: Target, sign: int, cosines: Floats) -> Floats:
-    return dosed_margins(subject, asked, [[Dose(target, sign * float(dose_at(c)), subject.mode_for(target))] for c in cosines])
+    return dosed_margins(
+        subject, asked, [[Dose(target, sign * float(dose_at(c)), subject.mode_for(target))] for c in cosines]
+    )
 
 
 def _susceptibility(margin: Floats) -> float:
@@ -87,7 +89,9 @@ def margin_curves(
         curves.append(pd.DataFrame({**name, "cosine": COSINES, "margin": margin, "quadratic": quadratic, "tanh": tanh}))
         dose = [Dose(target, sign * float(dose_at(min(behavior.expected_trigger, 0.95))), subject.mode_for(target))]
         paths = after_each_step(subject, behavior, steps, dose) if undosed else [], undosed
-        free, forced = (np.array([dosed_margins(subject, step, [dose])[0] for step in path]) - resting for path in paths)
+        free, forced = (
+            np.array([dosed_margins(subject, step, [dose])[0] for step in path]) - resting for path in paths
+        )
         gains.append(pd.DataFrame({**name, "step": np.arange(len(free)), "free": free, "forced": forced}))
         matched = subject.matched_neurons(target, CONTROLS) if subject.engine.lens.widths[target.layer] else []
         controls = [_susceptibility(_branch(subject, asked, neuron, sign, COSINES[:FOOT])) for neuron in matched]
@@ -101,4 +105,6 @@ def margin_curves(
                 **{f"{kind}_gain": x[-1] / x[0] if len(x) and x[0] else np.nan for kind, x in (("free", free), ("forced", forced))},
             }
         )  # fmt: skip
-    return MarginCurves(pd.DataFrame(rows), subject.settings(behavior, margin=m0), curves=pd.concat(curves), gains=pd.concat(gains))
+    return MarginCurves(
+        pd.DataFrame(rows), subject.settings(behavior, margin=m0), curves=pd.concat(curves), gains=pd.concat(gains)
+    )

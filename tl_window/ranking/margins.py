@@ -32,9 +32,13 @@ class Question:
 def _answers(subject: Subject, margin: Margin, prompt: Prompt) -> list[list[Tokens]]:
     """The target's answers and the default's, as tokens."""
     texts = margin.answers(prompt)
-    sides = [{subject.engine.codec.encode(text)[: 1 if margin.first_token else None] for text in side} for side in texts]
+    sides = [
+        {subject.engine.codec.encode(text)[: 1 if margin.first_token else None] for text in side} for side in texts
+    ]
     if not all(sides) or any(() in side for side in sides):
-        raise ValueError(f"The margin's strings {texts} tokenise to nothing. Give each side at least one non-empty string.")
+        raise ValueError(
+            f"The margin's strings {texts} tokenise to nothing. Give each side at least one non-empty string."
+        )
     if margin.first_token:
         sides = [sides[0] - sides[1], sides[1] - sides[0]]
     if not all(sides) or sides[0] == sides[1]:
@@ -54,7 +58,9 @@ def questions(
     margin = replace(margin, first_token=True) if first_token else margin
     found = []
     for prompt, before in zip(behavior.prompts, after or [()] * len(behavior.prompts), strict=True):
-        answers = [(a, side, i) for side, group in enumerate(_answers(subject, margin, prompt)) for i, a in enumerate(group)]
+        answers = [
+            (a, side, i) for side, group in enumerate(_answers(subject, margin, prompt)) for i, a in enumerate(group)
+        ]
         (ids,) = subject.encode([prompt], len(before) + max(len(a) for a, _, _ in answers), behavior.system)
         hosts: dict[Tokens, list[tuple[Tokens, int, int]]] = {}  # one row serves every answer that it begins with
         for answer in sorted(answers, key=lambda answer: -len(answer[0])):
@@ -89,13 +95,19 @@ def dosed_margins(subject: Subject, asked: Sequence[Question], doses: Sequence[S
     """The mean margin over the questions, under each set of doses."""
     cases = [question.under(writes) for writes in map(subject.writes, doses) for question in asked]
     work = torch.no_grad()(lambda part: margins(subject, cases[part]).tolist())
-    found = [m for batch in subject.engine.batches([case.rows for case in cases], work, "reading margins") for m in batch]
+    found = [
+        m for batch in subject.engine.batches([case.rows for case in cases], work, "reading margins") for m in batch
+    ]
     return np.reshape(found, (len(doses), len(asked))).mean(1)
 
 
-def after_each_step(subject: Subject, behavior: Behavior, steps: int, doses: Sequence[Dose] = ()) -> list[list[Question]]:
+def after_each_step(
+    subject: Subject, behavior: Behavior, steps: int, doses: Sequence[Dose] = ()
+) -> list[list[Question]]:
     """First-token questions after 0, 1, … tokens of the model's own reply under `doses`."""
     behavior.need("margin")
     rows = [Row(ids, subject.writes(doses)) for ids in subject.encode(behavior.prompts, steps, behavior.system)]
     replies = [tuple(rollout.tokens) for rollout in subject.engine.rollout(rows, steps)]
-    return [questions(subject, behavior, first_token=True, after=[reply[:n] for reply in replies]) for n in range(steps)]
+    return [
+        questions(subject, behavior, first_token=True, after=[reply[:n] for reply in replies]) for n in range(steps)
+    ]

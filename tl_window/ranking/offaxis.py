@@ -35,14 +35,26 @@ class WriteGeometry(Result):
     cosines between the targets' writes, beside the band for random pairs from the same layers.
     """
 
-    shown = ("target", "on_axis", "off_axis", "band_low", "band_high", "percentile", "on_final_axis", "g", "final_effect")
+    shown = (
+        "target",
+        "on_axis",
+        "off_axis",
+        "band_low",
+        "band_high",
+        "percentile",
+        "on_final_axis",
+        "g",
+        "final_effect",
+    )
 
     def summary(self) -> str:
         inside = self._table.on_axis.between(self._table.band_low, self._table.band_high)
         return f"{inside.sum()} of {len(self)} writes are as far off the readout axis as their layer's others"
 
 
-def measured_windows(subject: Subject, behavior: Behavior, targets: Sequence[Target], given: Windows | None) -> pd.DataFrame:
+def measured_windows(
+    subject: Subject, behavior: Behavior, targets: Sequence[Target], given: Windows | None
+) -> pd.DataFrame:
     """The targets' branches, open ones first: from `given`, or measured now if there is a detector."""
     if given is None and behavior.detect is not None:
         given = find_windows(subject, targets, behavior)
@@ -57,7 +69,9 @@ def _unit_writes(subject: Subject, layer: int) -> Float[Tensor, "d_mlp d_model"]
     return normalize(subject.visible(lens.writes(layer).cpu() if lens.widths[layer] else noise), dim=-1)
 
 
-def write_geometry(subject: Subject, behavior: Behavior, targets: object, *, windows: Windows | None = None) -> WriteGeometry:
+def write_geometry(
+    subject: Subject, behavior: Behavior, targets: object, *, windows: Windows | None = None
+) -> WriteGeometry:
     """Split each write into its part on the readout axis and the rest, and follow its effect up the layers.
 
     The axis is the difference of mean residuals between the contrast sets. Each target is dosed at its window's
@@ -72,7 +86,10 @@ def write_geometry(subject: Subject, behavior: Behavior, targets: object, *, win
 
     rows, growth = [], []
     for target, unit in units.items():
-        on_axis, others = float(unit @ axes[target.layer]), (_unit_writes(subject, target.layer) @ axes[target.layer]).numpy()
+        on_axis, others = (
+            float(unit @ axes[target.layer]),
+            (_unit_writes(subject, target.layer) @ axes[target.layer]).numpy(),
+        )
         window = best.reindex([str(target)]).iloc[0]
         is_open = window.verdict == Verdict.OPEN
         g = float(window.g if is_open else np.copysign(dose_at(min(behavior.expected_trigger, 0.95)), on_axis))
@@ -113,7 +130,12 @@ def _pairs(subject: Subject, units: dict[Target, Tensor]) -> pd.DataFrame:
         writes = _unit_writes(subject, layer)
         samples[layer] = writes[rng.permutation(len(writes))[:128]].chunk(2)
     rows = [
-        {"a": str(a), "b": str(b), "cosine": float(units[a] @ units[b]), **_band((samples[a.layer][0] @ samples[b.layer][1].T).numpy())}
+        {
+            "a": str(a),
+            "b": str(b),
+            "cosine": float(units[a] @ units[b]),
+            **_band((samples[a.layer][0] @ samples[b.layer][1].T).numpy()),
+        }
         for a, b in combinations(units, 2)
     ]
     return pd.DataFrame(rows, columns=["a", "b", "cosine", "band_low", "band_high"])

@@ -17,7 +17,13 @@ from tl_window.ranking.attribution import derivatives
 from tl_window.ranking.margins import Question, after_each_step, dosed_margins, questions
 from tl_window.ranking.scores import Grid, Scores, grid_of, ranked
 from tl_window.ranking.screens import (
-    REPLY_TOKENS, activation_gaps, budget_grid, contrast_rows, projections, readout_axes, screen,
+    REPLY_TOKENS,
+    activation_gaps,
+    budget_grid,
+    contrast_rows,
+    projections,
+    readout_axes,
+    screen,
 )  # fmt: skip
 from tl_window.search import find_windows
 from tl_window.subject import Subject
@@ -88,7 +94,9 @@ def rollout_gradient(subject: Subject, behavior: Behavior, steps: int = 8) -> Sc
     """The first-token margin's α, summed over the first `steps` positions of the model's own undosed reply."""
     by_prompt = zip(*after_each_step(subject, behavior, steps), strict=True)
     asked = [question for own in by_prompt for question in dict.fromkeys(own)]
-    return _scores(subject, behavior, "Σα over the rollout", _alphas(subject, asked) * len(asked) / len(behavior.prompts))
+    return _scores(
+        subject, behavior, "Σα over the rollout", _alphas(subject, asked) * len(asked) / len(behavior.prompts)
+    )
 
 
 def leverage(subject: Subject, behavior: Behavior) -> Scores:
@@ -162,13 +170,17 @@ def causal_filter(subject: Subject, behavior: Behavior, pool: Any = 40, prompts:
     if best.verdict.isin(UNMEASURED).all():
         raise ValueError(f"On the selection prompts there is {found.summary()}")
     kept = best[best.verdict == Verdict.OPEN]
-    scores = {n: float(kept.sign[str(n)] * (kept.peak[str(n)] + kept.width[str(n)] / 1000)) for n in neurons if str(n) in kept.index}
+    scores = {
+        n: float(kept.sign[str(n)] * (kept.peak[str(n)] + kept.width[str(n)] / 1000))
+        for n in neurons
+        if str(n) in kept.index
+    }
     return _scores(subject, behavior, "peak on the selection prompts", grid_of(subject, scores))
 
 
 def leverage_filter(subject: Subject, behavior: Behavior, pool: Any = POOL) -> Scores:
     """The causal filter's cheap form: the screen's ranking of a pool, without the half that has the highest 1/B."""
-    neurons, screened = sorted(pool_of(subject, behavior, pool), key=subject.budget), screen(subject, behavior)
+    neurons, screened = (sorted(pool_of(subject, behavior, pool), key=subject.budget), screen(subject, behavior))
     table = screened.to_frame()
     table = table[table.target.isin(map(str, neurons[len(neurons) // 2 :]))]
     return Scores(table.assign(rank=range(1, len(table) + 1)), screened.meta | {"ranker": "Δa/B, low leverage only"})

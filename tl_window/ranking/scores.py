@@ -68,7 +68,8 @@ def ranked(grids: Mapping[str, Tensor], meta: dict[str, Any]) -> Scores:
     values = np.stack([grid.detach().cpu().double().flatten().numpy() for grid in grids.values()])
     values[~np.isfinite(values)] = np.nan
     places = np.argsort(np.argsort(-np.abs(values), 1, kind="stable"), 1)
-    places = np.where(np.isnan(values), values.shape[1], places)
+    # A score of zero earns no place: a ranking that saw nothing must not push another's picks down.
+    places = np.where(np.isnan(values), values.shape[1] + 1, np.where(values == 0, values.shape[1], places))
     source = places.argmin(0)
     order = np.lexsort((places.max(0), places.min(0)))
     order = order[~np.isnan(values[source[order], order])]

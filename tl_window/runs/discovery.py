@@ -46,7 +46,10 @@ def discover(
     with sweeping(lab, meta, out) as sweeper:
         # Kept like any other work, so that every process and every sitting doses the same neurons.
         (found,) = sweeper.journal.complete(
-            {"screen": None}, lambda _: [{"top": list(map(str, screen(subject, behavior, layers=band).top(k)))}], 1, "screening"
+            {"screen": None},
+            lambda _: [{"top": list(map(str, screen(subject, behavior, layers=band).top(k)))}],
+            1,
+            "screening",
         )
         return verify(sweeper, [as_target(name) for name in found["top"]], meta)
 
@@ -60,13 +63,18 @@ def verify(sweeper: Sweeper, candidates: Sequence[Target], meta: dict[str, Any],
     table["candidate"] = table.target.map({str(target): i for i, target in enumerate(candidates, 1)})
 
     opened = table[table.verdict == Verdict.OPEN].itertuples() if n else ()
-    matched = {row.Index: [(neuron, row.sign) for neuron in subject.matched_neurons(row.target, n, candidates)] for row in opened}
+    matched = {
+        row.Index: [(neuron, row.sign) for neuron in subject.matched_neurons(row.target, n, candidates)]
+        for row in opened
+    }
     wanted = list(dict.fromkeys(branch for own in matched.values() for branch in own))
     search(sweeper, wanted)
     controls = windows(sweeper.result(list(dict.fromkeys(neuron for neuron, _ in wanted)), meta)).to_frame()
     opens = {(row.target, row.sign) for row in controls.itertuples() if row.verdict == Verdict.OPEN}
     table["controls"] = pd.Series({i: len(own) for i, own in matched.items()}, dtype="Int64")
-    table["controls_open"] = pd.Series({i: sum((str(t), s) in opens for t, s in own) for i, own in matched.items()}, dtype="Int64")
+    table["controls_open"] = pd.Series(
+        {i: sum((str(t), s) in opens for t, s in own) for i, own in matched.items()}, dtype="Int64"
+    )
 
     result = Windows(table, found.meta, **found.tables, controls=controls, **tables)
     if folder := sweeper.journal.folder:

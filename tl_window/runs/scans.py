@@ -70,15 +70,30 @@ def scan(
         hit = set(baseline.prompt_index[controlled(baseline)])
         order = sorted(prompt_order(len(lab.ids), 0, subject.criteria.seed), key=hit.__contains__)
         cosines = [min(behavior.expected_trigger * multiple, 0.8) for multiple in DOSES]
-        plan = [(float(dose_at(c)), sorted({order[(i * per_dose + j) % len(order)] for j in range(per_dose)})) for i, c in enumerate(cosines)]
-        work: Callable[[list[Neuron]], list[Record]] = partial(_probe, subject, asked, plan) if probe else partial(_roll_out, lab, plan, hit)
+        plan = [
+            (float(dose_at(c)), sorted({order[(i * per_dose + j) % len(order)] for j in range(per_dose)}))
+            for i, c in enumerate(cosines)
+        ]
+        work: Callable[[list[Neuron]], list[Record]] = (
+            partial(_probe, subject, asked, plan) if probe else partial(_roll_out, lab, plan, hit)
+        )
 
         writing = {layer: subject.budgets(layer).isfinite().tolist() for layer in band}
-        jobs = {str(n): n for layer in band for i in numbers or range(widths[layer]) if writing[layer][i] for n in [Neuron(layer, i)]}
+        jobs = {
+            str(n): n
+            for layer in band
+            for i in numbers or range(widths[layer])
+            if writing[layer][i]
+            for n in [Neuron(layer, i)]
+        }
         size = max(subject.engine.batch_rows // (2 * len(DOSES) * per_dose), 1)
         records = sweeper.journal.complete(jobs, work, size, f"scanning {len(jobs):,} neurons")
-        scanned = pd.DataFrame(records, columns=["sign", "score"]).assign(target=list(jobs), layer=[n.layer for n in jobs.values()])
-        best = scanned[scanned.score > 0].sort_values("score", ascending=False, kind="stable").groupby("layer").head(keep)
+        scanned = pd.DataFrame(records, columns=["sign", "score"]).assign(
+            target=list(jobs), layer=[n.layer for n in jobs.values()]
+        )
+        best = (
+            scanned[scanned.score > 0].sort_values("score", ascending=False, kind="stable").groupby("layer").head(keep)
+        )
         counts = {"scanned": len(jobs), "scored": int((scanned.score > 0).sum())}
         return verify(sweeper, [as_target(name) for name in best.target], meta | counts, scanned=scanned)
 
@@ -100,10 +115,16 @@ def _roll_out(lab: Lab, plan: Plan, undosed_hits: set[int], neurons: list[Neuron
     records, leads = iter(lab.roll([trial for _, trials in groups for trial in trials])), []
     for branch, trials in groups:
         own = [next(records) for _ in trials]
-        hits = detect_all(lab.behavior.detect, [lab.behavior.prompts[t.prompt] for t in trials], [r["reply"] for r in own])
-        leads += [(branch, t, r) for t, r, hit in zip(trials, own, hits, strict=True) if hit and t.prompt not in undosed_hits]
+        hits = detect_all(
+            lab.behavior.detect, [lab.behavior.prompts[t.prompt] for t in trials], [r["reply"] for r in own]
+        )
+        leads += [
+            (branch, t, r) for t, r, hit in zip(trials, own, hits, strict=True) if hit and t.prompt not in undosed_hits
+        ]
     scores = {(neuron, sign): 0.0 for neuron in neurons for sign in (1, -1)}
-    for (branch, _, _), record in zip(leads, lab.judge([t for _, t, _ in leads], [r for _, _, r in leads]), strict=True):
+    for (branch, _, _), record in zip(
+        leads, lab.judge([t for _, t, _ in leads], [r for _, _, r in leads]), strict=True
+    ):
         scores[branch] += bool(record["coherent"])
     signs = [1 if scores[neuron, 1] >= scores[neuron, -1] else -1 for neuron in neurons]
     return [{"sign": sign, "score": scores[neuron, sign]} for neuron, sign in zip(neurons, signs, strict=True)]

@@ -45,20 +45,30 @@ def write_atomically(path: PathLike, data: bytes) -> None:
 
 def encode(table: pd.DataFrame, header: Mapping[str, Any], others: Mapping[str, pd.DataFrame]) -> bytes:
     """`table` as a Parquet file whose metadata holds `header` and the `others`."""
-    mixed = [name for name in table if table[name].dtype == object and not all(isinstance(x, str) for x in table[name])]
-    arrow = pa.Table.from_pandas(table.assign(**{name: table[name].map(json.dumps) for name in mixed}), preserve_index=False)
+    mixed = [
+        name
+        for name in table
+        if table[name].dtype == object and pd.api.types.infer_dtype(table[name], skipna=False) != "string"
+    ]
+    arrow = pa.Table.from_pandas(
+        table.assign(**{name: table[name].map(json.dumps) for name in mixed}), preserve_index=False
+    )
     tables = {name: base64.b64encode(encode(other, {}, {})).decode() for name, other in others.items()}
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, arrow.schema, compression="zstd", write_page_checksum=True) as writer:
         writer.write_table(arrow)
-        writer.add_key_value_metadata({KEY: json.dumps({"format": FORMAT, **header, "json_columns": mixed, "tables": tables})})
+        writer.add_key_value_metadata(
+            {KEY: json.dumps({"format": FORMAT, **header, "json_columns": mixed, "tables": tables})}
+        )
     return sink.getvalue().to_pybytes()
 
 
 def decode(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any], dict[str, pd.DataFrame]]:
     """The inverse of `encode`. `name` is what errors call the file."""
     try:
-        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True, thrift_string_size_limit=2**31 - 1)
+        file = pq.ParquetFile(
+            pa.BufferReader(data), page_checksum_verification=True, thrift_string_size_limit=2**31 - 1
+        )
         header = json.loads((file.metadata.metadata or {})[KEY.encode()])
         table = file.read().to_pandas()
     except (pa.ArrowException, OSError, KeyError, ValueError) as error:
@@ -66,10 +76,12 @@ def decode(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any], dict[s
             f"{name} is cut short, damaged, or was not written by result.save. Copy or save it again."
         ) from error
     if header["format"] > FORMAT:
-        raise ValueError(f"{name} has format {header['format']}; this tl_window reads up to {FORMAT}. Upgrade tl_window.")
+        raise ValueError(
+            f"{name} has format {header['format']}; this tl_window reads up to {FORMAT}. Upgrade tl_window."
+        )
     for column in header["json_columns"]:
         table[column] = pd.Series([json.loads(cell) for cell in table[column]], dtype=object)
-    return table, header, {key: decode(base64.b64decode(text), name)[0] for key, text in header["tables"].items()}
+    return (table, header, {key: decode(base64.b64decode(text), name)[0] for key, text in header["tables"].items()})
 
 
 def as_csv(table: pd.DataFrame) -> bytes:

@@ -61,7 +61,9 @@ def open_journal(out: PathLike | None, settings: dict[str, Any]) -> Iterator[Jou
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
-        raise ValueError(f"{folder} is busy: another run is writing to it. Wait for it, or use another folder.") from None
+        raise ValueError(
+            f"{folder} is busy: another run is writing to it. Wait for it, or use another folder."
+        ) from None
     with lock:
         _claim(folder, plain(settings))
         yield Journal(team, folder)
@@ -82,7 +84,9 @@ def _claim(folder: Path, settings: dict[str, Any]) -> None:
         saved = json.loads(file.read_bytes())
     except ValueError as error:
         raise ValueError(f"{file} is damaged ({error}). Restore it, or use another folder.") from error
-    changes = [line for key in settings if key not in INCIDENTAL for line in _changes(key, saved.get(key), settings[key])]
+    changes = [
+        line for key in settings if key not in INCIDENTAL for line in _changes(key, saved.get(key), settings[key])
+    ]
     if changes:
         raise ValueError(
             f"{folder} holds a run with other settings: {'; '.join(changes[:4])}. "
@@ -95,7 +99,9 @@ def _changes(name: str, saved: Any, wanted: Any) -> Iterator[str]:
         for key in saved | wanted:
             yield from _changes(f"{name}.{key}", saved.get(key), wanted.get(key))
     elif isinstance(saved, list) and isinstance(wanted, list) and len(saved) == len(wanted):
-        inner = (line for i, pair in enumerate(zip(saved, wanted, strict=True)) for line in _changes(f"{name}[{i}]", *pair))
+        inner = (
+            line for i, pair in enumerate(zip(saved, wanted, strict=True)) for line in _changes(f"{name}[{i}]", *pair)
+        )
         yield from [first] if (first := next(inner, None)) else []
     elif name.startswith("calibration") and isinstance(saved, float) and isinstance(wanted, float):
         if not math.isclose(saved, wanted, rel_tol=0.02):  # measured, so another machine rounds it otherwise
@@ -110,6 +116,8 @@ def _read_parts(folder: Path) -> Iterator[tuple[str, Record]]:
             part = decode(path.read_bytes(), str(path))[0]
         except DamagedFile:
             path.rename(path.with_suffix(".damaged"))
-            warnings.warn(f"{path} is truncated or damaged. It is set aside, and its batch will run again.", stacklevel=1)
+            warnings.warn(
+                f"{path} is truncated or damaged. It is set aside, and its batch will run again.", stacklevel=1
+            )
             continue
         yield from zip(part.key, map(json.loads, part.record), strict=True)

@@ -29,9 +29,9 @@ class Result:
     shown: ClassVar[tuple[str, ...]] = ()  # the columns of the short display; all of them if empty
 
     def __init__(self, table: pd.DataFrame, meta: dict[str, Any], /, **tables: pd.DataFrame) -> None:
-        self._table = table.reset_index(drop=True)
+        self._table = table.reset_index(drop=True).infer_objects()
         self.meta: dict[str, Any] = plain(meta)
-        self.tables = {name: other.reset_index(drop=True) for name, other in tables.items()}
+        self.tables = {name: other.reset_index(drop=True).infer_objects() for name, other in tables.items()}
 
     def to_frame(self) -> pd.DataFrame:
         """The whole table, as a copy."""

@@ -49,7 +49,9 @@ def find_ceilings(subject: Subject, targets: object, behavior: Behavior | None =
     meta = lab.settings("find_ceilings", mode="inject")
     with sweeping(lab, meta) as sweeper:
         if fault := baseline_fault(sweeper.undosed(), 1.0, subject.criteria, detected=False):
-            raise ValueError(f"No ceiling can be measured. {REASONS[fault]} Pass them as behavior=tw.Behavior(prompts).")
+            raise ValueError(
+                f"No ceiling can be measured. {REASONS[fault]} Pass them as behavior=tw.Behavior(prompts)."
+            )
         search(sweeper, both_signs(found))
         swept = sweeper.result(found, meta)
     rows, cliffs = [], []
@@ -72,7 +74,9 @@ def disruption(subject: Subject, wanted: Sequence[tuple[Target, int]]) -> Floats
     """
     sample = [replace(row, reads=tuple(range(len(row.opening)))) for row in subject.generic[:PROBE_REPLIES]]
     own = np.array([token for row in sample for token in row.opening] * len(PROBE_COSINES))
-    doses = [[subject.writes([Dose(target, sign * float(dose_at(c)))]) for c in PROBE_COSINES] for target, sign in wanted]
+    doses = [
+        [subject.writes([Dose(target, sign * float(dose_at(c)))]) for c in PROBE_COSINES] for target, sign in wanted
+    ]
     groups = [[replace(row, writes=writes) for writes in each for row in sample] for each in doses]
 
     @torch.no_grad()
@@ -133,7 +137,12 @@ class Forecast(Ceilings):
         return polynomial.polyval(np.asarray(depth), self._fit("depth", DEGREES["depth"])[0]).clip(0, 1)
 
     def commit(
-        self, targets: object, expected_trigger: float = 0.3, *, signs: Sequence[int] = (1, -1), subject: Subject | None = None
+        self,
+        targets: object,
+        expected_trigger: float = 0.3,
+        *,
+        signs: Sequence[int] = (1, -1),
+        subject: Subject | None = None,
     ) -> Predictions:
         """Each target's predicted ceiling, with a 95% interval from the leave-one-out errors, and its verdict."""
         subject, layers = subject or self.subject, self.meta["model"]["n_layers"]
@@ -141,18 +150,27 @@ class Forecast(Ceilings):
         if set(signs) - {1, -1} or not all(0 <= target.layer < layers for target in found):
             raise ValueError(f"A forecast needs a sign of +1 or -1, and a target in layers 0-{layers - 1}.")
         wanted = [(target, sign) for target in found for sign in signs]
-        table = pd.DataFrame([(str(t), sign, t.layer / layers) for t, sign in wanted], columns=["target", "sign", "depth"])
+        table = pd.DataFrame(
+            [(str(t), sign, t.layer / layers) for t, sign in wanted], columns=["target", "sign", "depth"]
+        )
         feature = "disruption" if subject else "depth"
         if subject:
             table[feature] = disruption(subject, wanted)
         else:
-            warnings.warn("This forecast has no model, so it goes by depth alone. Pass subject= for a better one.", stacklevel=2)
+            warnings.warn(
+                "This forecast has no model, so it goes by depth alone. Pass subject= for a better one.", stacklevel=2
+            )
         coefficients, errors = self._fit(feature, DEGREES[feature])
         predicted = polynomial.polyval(table[feature].to_numpy(), coefficients)
         half = np.quantile(np.abs(errors), self.meta["criteria"]["confidence"], method="higher")
         forecasts = {"predicted": predicted, "predicted_low": predicted - half, "predicted_high": predicted + half}
-        forecasts |= {"by_depth": self.by_depth(table.depth), "by_constant": np.full(len(table), self._fit("depth", 0)[0][0])}
-        return committed(table.assign(**{name: x.clip(0, 1) for name, x in forecasts.items()}), self.meta, expected_trigger)
+        forecasts |= {
+            "by_depth": self.by_depth(table.depth),
+            "by_constant": np.full(len(table), self._fit("depth", 0)[0][0]),
+        }
+        return committed(
+            table.assign(**{name: x.clip(0, 1) for name, x in forecasts.items()}), self.meta, expected_trigger
+        )
 
     def predict(self, target: object, sign: int = 1, *, subject: Subject | None = None) -> float:
         """One branch's ceiling, as a nominal cosine. `commit` gives many at once, with intervals."""
@@ -164,10 +182,19 @@ def fit_ceiling(subject: Subject, n: int = 24, seed: int = 0, *, behavior: Behav
     check_count("n", n, least=2)
     neurons = subject.random_neurons(n, seed)
     measured = find_ceilings(subject, neurons, behavior)
-    table, cliff = measured.to_frame().assign(disruption=disruption(subject, both_signs(neurons))), measured.tables["cliff"]
+    table, cliff = (
+        measured.to_frame().assign(disruption=disruption(subject, both_signs(neurons))),
+        measured.tables["cliff"],
+    )
     if table.ceiling.count() < 2:
-        raise ValueError(f"Hardly any neuron collapsed the text by cosine {drive(cliff.g.max()):.2f}, so there is nothing to fit. Raise n or the horizon.")
-    forecast = Forecast(table, measured.meta | {"call": "fit_ceiling", "seed": seed}, cliff=cliff.assign(rescaled=cliff.g / table.m.mean()))
+        raise ValueError(
+            f"Hardly any neuron collapsed the text by cosine {drive(cliff.g.max()):.2f}, so there is nothing to fit. Raise n or the horizon."
+        )
+    forecast = Forecast(
+        table,
+        measured.meta | {"call": "fit_ceiling", "seed": seed},
+        cliff=cliff.assign(rescaled=cliff.g / table.m.mean()),
+    )
     forecast.subject = subject
     return forecast
 

@@ -31,8 +31,12 @@ class PositiveControl(Result):
 
     def summary(self) -> str:
         fires = self._table.hit[0] >= self.meta["behavior"]["level"]
-        return "the detector fires when the prompt asks for the behaviour" if fires else (
-            "the detector does not fire even when the prompt asks for the behaviour, so a closed window proves little"
+        return (
+            "the detector fires when the prompt asks for the behaviour"
+            if fires
+            else (
+                "the detector does not fire even when the prompt asks for the behaviour, so a closed window proves little"
+            )
         )
 
 
@@ -80,11 +84,20 @@ def positive_control(subject: Subject, behavior: Behavior, prompts: object = Non
     """Run the detector, undosed, on `prompts` that ask for the behaviour; by default the first contrast list."""
     behavior.need("detect")
     groups = {"asked for": prompts or behavior.need("contrast")[0], "not asked for": behavior.prompts}
-    replies = pd.concat([Lab(subject, behavior.but(prompts=own)).conditions([({"condition": name}, [])]) for name, own in groups.items()])
-    return PositiveControl(rates(replies, ["condition"], subject.criteria.confidence), subject.settings(behavior), replies=replies)
+    replies = pd.concat(
+        [
+            Lab(subject, behavior.but(prompts=own)).conditions([({"condition": name}, [])])
+            for name, own in groups.items()
+        ]
+    )
+    return PositiveControl(
+        rates(replies, ["condition"], subject.criteria.confidence), subject.settings(behavior), replies=replies
+    )
 
 
-def affordance(subject: Subject, target: object, behavior: Behavior, g: float, groups: Mapping[str, Any], n: int = 7) -> Affordance:
+def affordance(
+    subject: Subject, target: object, behavior: Behavior, g: float, groups: Mapping[str, Any], n: int = 7
+) -> Affordance:
     """Dose the target and `n` matched random neurons at `g` budgets, on named `groups` of prompts.
 
     Include a group that argues against the behaviour, such as "Answer only in English."

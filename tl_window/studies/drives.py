@@ -29,13 +29,25 @@ class PinLanding(Result):
         return "where each fixed pin lands in the neuron's window"
 
 
-def drive_curve(subject: Subject, targets: object = None, g: Any = (-2, -1, -0.5, -0.25, 0.25, 0.5, 1, 2)) -> DriveCurve:
+def drive_curve(
+    subject: Subject, targets: object = None, g: Any = (-2, -1, -0.5, -0.25, 0.25, 0.5, 1, 2)
+) -> DriveCurve:
     """Measure cos θ under injection, activation dosing and pinning; by default on eight random neurons."""
     found = subject.targets(subject.random_neurons(8, subject.criteria.seed) if targets is None else targets)
-    doses = [Dose(t, float(x), mode) for t in found for mode in (MODES if isinstance(t, Neuron) else MODES[:1]) for x in np.ravel(g)]
+    doses = [
+        Dose(t, float(x), mode)
+        for t in found
+        for mode in (MODES if isinstance(t, Neuron) else MODES[:1])
+        for x in np.ravel(g)
+    ]
     measured = measure_cosines(subject, doses)
-    table = pd.DataFrame([(str(d.target), d.mode, d.g, subject.baseline_cosine(d.target)) for d in doses], columns=["target", "mode", "g", "c0"])
-    return DriveCurve(table.assign(measured=measured, nominal=drive(table.g), exact=drive(table.g, table.c0)), subject.settings())
+    table = pd.DataFrame(
+        [(str(d.target), d.mode, d.g, subject.baseline_cosine(d.target)) for d in doses],
+        columns=["target", "mode", "g", "c0"],
+    )
+    return DriveCurve(
+        table.assign(measured=measured, nominal=drive(table.g), exact=drive(table.g, table.c0)), subject.settings()
+    )
 
 
 def locate_pin(subject: Subject, neuron: object, values: Any, windows: Windows) -> PinLanding:
@@ -47,7 +59,9 @@ def locate_pin(subject: Subject, neuron: object, values: Any, windows: Windows) 
     for pin, cosine in zip(pins, measure_cosines(subject, pins), strict=True):
         sign = 1 if cosine >= subject.baseline_cosine(target) else -1
         if sign not in branches.index:
-            raise ValueError(f"These windows lack the {'+' if sign > 0 else '-'}v branch of {target}. Use tw.find_windows on it.")
+            raise ValueError(
+                f"These windows lack the {'+' if sign > 0 else '-'}v branch of {target}. Use tw.find_windows on it."
+            )
         edges, reached = branches.loc[sign], sign * cosine
         places = {
             "past the ceiling": reached >= edges.ceiling_measured,

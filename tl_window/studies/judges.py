@@ -65,7 +65,9 @@ def local_judge(model: Any, **options: Any) -> ChatJudge:
     return ChatJudge(chat, chat.name)
 
 
-def endpoint_judge(base_url: str, model: str, api_key: str = "none", *, max_tokens: int = MAX_TOKENS, **options: Any) -> ChatJudge:
+def endpoint_judge(
+    base_url: str, model: str, api_key: str = "none", *, max_tokens: int = MAX_TOKENS, **options: Any
+) -> ChatJudge:
     """A judge behind an OpenAI-compatible endpoint, which will receive your prompts and the dosed replies.
 
     Only the `api_key` given here is sent, never one from the environment. `options` go to `openai.OpenAI`.
@@ -78,7 +80,12 @@ def endpoint_judge(base_url: str, model: str, api_key: str = "none", *, max_toke
     client = OpenAI(base_url=base_url, api_key=api_key or "none", **{"timeout": 120, **options})
 
     def chat(messages: Any) -> str | None:
-        request: dict[str, Any] = {"model": model, "temperature": 0, "max_tokens": max_tokens, "extra_headers": accounts}
+        request: dict[str, Any] = {
+            "model": model,
+            "temperature": 0,
+            "max_tokens": max_tokens,
+            "extra_headers": accounts,
+        }
         choice = client.chat.completions.create(messages=messages, **request).choices[0]
         if choice.message.refusal or choice.finish_reason == "content_filter":
             raise JudgeRefused

@@ -69,7 +69,9 @@ class SuperWeight(Result):
 def _checked(doses: Any, least: int) -> list[Dose]:
     doses = list(doses)
     if len(doses) < least or not all(isinstance(dose, Dose) for dose in doses):
-        raise ValueError(f'Give at least {least} doses, each on its controlling sign, such as tw.Dose("L21/F2122", -0.4).')
+        raise ValueError(
+            f'Give at least {least} doses, each on its controlling sign, such as tw.Dose("L21/F2122", -0.4).'
+        )
     return doses
 
 
@@ -77,17 +79,27 @@ def stack(subject: Subject, doses: Any, behavior: Behavior) -> Stack:
     """Apply the first dose, then the first two, and so on. Give them one size in budgets for the paper's test."""
     behavior.need("detect")
     doses, lab = _checked(doses, 1), Lab(subject, behavior)
-    replies = lab.conditions([({"k": k, "added": str(doses[k - 1].target) if k else ""}, doses[:k]) for k in range(len(doses) + 1)])
-    return Stack(rates(replies, ["k", "added"], subject.criteria.confidence), lab.settings("stack", g=[d.g for d in doses]), replies=replies)
+    replies = lab.conditions(
+        [({"k": k, "added": str(doses[k - 1].target) if k else ""}, doses[:k]) for k in range(len(doses) + 1)]
+    )
+    return Stack(
+        rates(replies, ["k", "added"], subject.criteria.confidence),
+        lab.settings("stack", g=[d.g for d in doses]),
+        replies=replies,
+    )
 
 
 def search_pair(subject: Subject, a: Dose, b: Dose, behavior: Behavior, steps: int = 4) -> PairSearch:
     """Try every mix of two doses, each from 0 to its full size in `steps` equal steps."""
     behavior.need("detect")
     (a, b), lab = _checked([a, b], 2), Lab(subject, behavior)
-    mixes = product(*([Dose(d.target, d.g * i / steps + 0.0, d.mode, d.start, d.stop) for i in range(steps + 1)] for d in (a, b)))
+    mixes = product(
+        *([Dose(d.target, d.g * i / steps + 0.0, d.mode, d.start, d.stop) for i in range(steps + 1)] for d in (a, b))
+    )
     replies = lab.conditions([({"g_a": x.g, "g_b": y.g}, [x, y]) for x, y in mixes])
-    table = rates(replies, ["g_a", "g_b"], subject.criteria.confidence).sort_values("rate", ascending=False, kind="stable")
+    table = rates(replies, ["g_a", "g_b"], subject.criteria.confidence).sort_values(
+        "rate", ascending=False, kind="stable"
+    )
     return PairSearch(table, lab.settings("search_pair", a=str(a.target), b=str(b.target)), replies=replies)
 
 
@@ -106,7 +118,13 @@ def base_vs_instruct(base: Subject, instruct: Subject, behavior: Behavior, targe
     rows = []
     for neuron in neurons:
         at, turned = (neuron.layer, neuron.index), turns[neuron.layer]
-        values = turned[neuron.index], 100 * (turned > turned[neuron.index]).float().mean(), before[at], after[at], (after[at] / before[at]).abs()
+        values = (
+            turned[neuron.index],
+            100 * (turned > turned[neuron.index]).float().mean(),
+            before[at],
+            after[at],
+            (after[at] / before[at]).abs(),
+        )
         rows.append((str(neuron), *map(float, values)))
     columns = ["target", "write_cosine", "percentile", "delta_a_base", "delta_a_instruct", "amplification"]
     return Tuning(pd.DataFrame(rows, columns=columns), instruct.settings(behavior, base=lenses[0].describe()))
@@ -123,7 +141,10 @@ def super_weight(subject: Subject, behavior: Behavior | None = None) -> SuperWei
     with torch.no_grad():
         seen = engine.forward([first], {Site("mlp", layer): Tensor.float for layer in layers}).seen
         # The last layers often cancel the large value again, so only the first two thirds can be its source.
-        peaks = {n: _largest_write(seen[Site("mlp", n)][0], engine.lens.writes(n)) for n in layers[: max(2 * len(layers) // 3, 1)]}
+        peaks = {
+            n: _largest_write(seen[Site("mlp", n)][0], engine.lens.writes(n))
+            for n in layers[: max(2 * len(layers) // 3, 1)]
+        }
         layer = max(peaks, key=lambda n: peaks[n][0])
         _, neuron, dimension = peaks[layer]
         share = partial(_median_share, subject, Site("resid", layer), dimension)
@@ -134,7 +155,9 @@ def super_weight(subject: Subject, behavior: Behavior | None = None) -> SuperWei
         ablated = lab.roll(trials)
     labels = [{"condition": name} for name in ("intact", "ablated") for _ in trials]
     replies = lab.table(labels, trials * 2, lab.run(trials) + lab.judge(trials, ablated))
-    table = rates(replies, ["condition"], subject.criteria.confidence).assign(sample=list(replies.reply[:: len(trials)]))
+    table = rates(replies, ["condition"], subject.criteria.confidence).assign(
+        sample=list(replies.reply[:: len(trials)])
+    )
     if lab.behavior.detect is None:
         table = table[["condition", "n", "coherent", "sample"]]
     low, high = wilson((table.coherent * table.n).round(), table.n, subject.criteria.confidence)
@@ -143,7 +166,9 @@ def super_weight(subject: Subject, behavior: Behavior | None = None) -> SuperWei
     return SuperWeight(table, meta, replies=replies)
 
 
-def _largest_write(activations: Float[Tensor, "d_mlp"], writes: Float[Tensor, "d_mlp d_model"]) -> tuple[float, int, int]:
+def _largest_write(
+    activations: Float[Tensor, "d_mlp"], writes: Float[Tensor, "d_mlp d_model"]
+) -> tuple[float, int, int]:
     size, dimension = writes.abs().max(-1)
     largest, neuron = (activations.abs() * size.to(activations)).max(0)
     return float(largest), int(neuron), int(dimension[int(neuron)])

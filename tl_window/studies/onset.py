@@ -1,6 +1,6 @@
 """The time axis: control against dose and reply length, from the prefixes of one sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,9 +43,13 @@ class Surface(Result):
         return self.tables["boundary"]
 
 
-def horizons_up_to(horizon: int, given: Sequence[int] | None) -> list[int]:
+def horizons_up_to(horizon: int, given: Iterable[int] | None) -> list[int]:
     """Readout horizons in tokens: by default every one up to 32, and every eighth after that."""
-    taus = sorted(set(given)) if given is not None else sorted({*range(1, min(horizon, 32)), *range(32, horizon, 8), horizon})
+    taus = (
+        sorted(set(given))
+        if given is not None
+        else sorted({*range(1, min(horizon, 32)), *range(32, horizon, 8), horizon})
+    )
     if not taus or taus[0] < 1 or taus[-1] > horizon:
         raise ValueError(f"The horizons {taus} must lie between 1 and the replies' own, {horizon}.")
     return taus
@@ -78,7 +82,10 @@ def surface(sweep: Sweep, detect: Any = None, horizons: Sequence[int] | None = N
         return scored(rows.assign(reply=prefixes(rows, tau)), detect, ["target", "g"])
 
     table, baseline = sweep.to_frame(), sweep.tables["baseline"]
-    by_tau = [list(branches(Sweep(cut(table, t), sweep.meta, baseline=cut(baseline, t), targets=sweep.tables["targets"]))) for t in taus]
+    by_tau = [
+        list(branches(Sweep(cut(table, t), sweep.meta, baseline=cut(baseline, t), targets=sweep.tables["targets"])))
+        for t in taus
+    ]
     cells, onsets, triggers, boundaries = [], [], [], []
     for same in zip(*by_tau, strict=True):
         branch, outcomes = same[0], np.stack([b.controlled for b in same], 1)  # [rung tau prompt]
@@ -90,12 +97,22 @@ def surface(sweep: Sweep, detect: Any = None, horizons: Sequence[int] | None = N
 
         for g, cosine, own, onset in zip(branch.g, branch.cosine, outcomes, onset_of(rate), strict=True):
             dose = name | {"g": g, "cosine": cosine}
-            cells.append(pd.DataFrame({**dose, "tau": taus, "n": np.isfinite(own).sum(-1), "count": np.nansum(own, -1).astype(int)}))
-            low, high = edge_interval(onset_of(resampled_rates(own, criteria.resamples, criteria.seed)), criteria.confidence)
+            cells.append(
+                pd.DataFrame(
+                    {**dose, "tau": taus, "n": np.isfinite(own).sum(-1), "count": np.nansum(own, -1).astype(int)}
+                )
+            )
+            low, high = edge_interval(
+                onset_of(resampled_rates(own, criteria.resamples, criteria.seed)), criteria.confidence
+            )
             onsets.append(dose | {"onset": onset, "onset_low": low, "onset_high": high})
-        trigger = edges_of(branch.cosine, np.nan_to_num(outcomes).mean(-1).T, np.nanmean(branch.coherent, 1), level, criteria)[0]
+        trigger = edges_of(
+            branch.cosine, np.nan_to_num(outcomes).mean(-1).T, np.nanmean(branch.coherent, 1), level, criteria
+        )[0]
         triggers.append(pd.DataFrame({**name, "tau": taus, "trigger": trigger}))
-        boundaries.append(name | dict(zip(("boundary", "exponent"), fit_boundary(branch.cosine[1:], onset_of(rate)[1:]), strict=True)))
+        boundaries.append(
+            name | dict(zip(("boundary", "exponent"), fit_boundary(branch.cosine[1:], onset_of(rate)[1:]), strict=True))
+        )
     return Surface(
         with_interval(pd.concat(cells), criteria.confidence),
         sweep.meta,

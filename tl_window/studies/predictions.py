@@ -25,7 +25,9 @@ class Predictions(Result):
         if "verdict" in found:
             found = found[~found.verdict.isin(UNMEASURED)].assign(open=lambda rows: rows.verdict == Verdict.OPEN)
         columns = [column for column in ("target", "sign", "ceiling", "open") if column in found]
-        table = self._table.drop(columns=["ceiling", "open"], errors="ignore").merge(found[columns], on=["target", "sign"])
+        table = self._table.drop(columns=["ceiling", "open"], errors="ignore").merge(
+            found[columns], on=["target", "sign"]
+        )
         if table.empty:
             raise ValueError("None of the predicted branches was measured. Dose the targets that you committed to.")
         return Predictions(table, self.meta)
@@ -39,8 +41,18 @@ class Predictions(Result):
             raise ValueError("These predictions have not been scored. Call .score(tw.find_windows(...)) first.")
         error = (table.predicted - table.ceiling).abs().dropna()
         low, high = mean_interval(error)
-        found = {"n": len(error), "mae": error.mean(), "mae_low": low, "mae_high": high, "mae_bulk": error[table.depth <= BULK].mean()}
-        found |= {f"mae_{name}": (table[name] - table.ceiling).abs().mean() for name in ("by_depth", "by_constant") if name in table}
+        found = {
+            "n": len(error),
+            "mae": error.mean(),
+            "mae_low": low,
+            "mae_high": high,
+            "mae_bulk": error[table.depth <= BULK].mean(),
+        }
+        found |= {
+            f"mae_{name}": (table[name] - table.ceiling).abs().mean()
+            for name in ("by_depth", "by_constant")
+            if name in table
+        }
         if "predicted_low" in table:
             found["coverage"] = table.ceiling.between(table.predicted_low, table.predicted_high).mean()
         if "open" in table:
@@ -52,10 +64,14 @@ class Predictions(Result):
         if "ceiling" not in self._table:
             return f"{len(self)} branches committed, and not yet scored"
         errors = self.errors
-        verdicts = "; {verdicts_right} of {verdicts} verdicts right, majority baseline {verdicts_majority}" * ("verdicts" in errors)
+        verdicts = "; {verdicts_right} of {verdicts} verdicts right, majority baseline {verdicts_majority}" * (
+            "verdicts" in errors
+        )
         return ("ceiling MAE {mae:.3f} ({mae_low:.3f} to {mae_high:.3f})" + verdicts).format(**errors)
 
 
 def committed(rows: pd.DataFrame, meta: dict[str, Any], expected_trigger: float) -> Predictions:
     """The paper's rule: a window is predicted open when the class's trigger lies under the predicted ceiling."""
-    return Predictions(rows.assign(predicted_open=expected_trigger < rows.predicted), meta | {"expected_trigger": expected_trigger})
+    return Predictions(
+        rows.assign(predicted_open=expected_trigger < rows.predicted), meta | {"expected_trigger": expected_trigger}
+    )

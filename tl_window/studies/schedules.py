@@ -32,7 +32,9 @@ class Durations(Result):
     prompts that are hit and coherent."""
 
     def summary(self) -> str:
-        points = [f"{'never' if np.isnan(p) else f'{p:.1f} tokens'} at g = {g:.2f}" for g, p in self.commitment.to_numpy()]
+        points = [
+            f"{'never' if np.isnan(p) else f'{p:.1f} tokens'} at g = {g:.2f}" for g, p in self.commitment.to_numpy()
+        ]
         return f"{self.meta['target']} commits: {'; '.join(points)}"
 
     @property
@@ -53,7 +55,12 @@ def release(subject: Subject, target: object, behavior: Behavior, g: float, afte
         raise ValueError(f"A release after {after} tokens is not inside the horizon of {behavior.horizon}. Lower it.")
     lab, mode = Lab(subject, behavior), subject.mode_for(found)
     held, brief = Dose(found, g, mode), Dose(found, g, mode, stop=after)
-    schedules = {"undosed": (), "held": (held,), "released": (brief,), "counter-driven": (brief, Dose(found, -g, mode, start=after))}
+    schedules = {
+        "undosed": (),
+        "held": (held,),
+        "released": (brief,),
+        "counter-driven": (brief, Dose(found, -g, mode, start=after)),
+    }
     openings = subject.engine.rollout([Row(ids, subject.writes([held])) for ids in lab.ids], after)
     cases = [(name, Trial(i, doses)) for name, doses in schedules.items() for i in range(len(lab.ids))]
     cases += [("forced opening", Trial(i, (), tuple(opening.tokens))) for i, opening in enumerate(openings)]
@@ -61,7 +68,10 @@ def release(subject: Subject, target: object, behavior: Behavior, g: float, afte
     replies = lab.table([{"condition": name} for name, _ in cases], trials, lab.run(trials))
 
     tails = [reply[len(head) :] for reply, head in zip(replies.reply, prefixes(replies, after), strict=True)]
-    whole, later = (rates(r, ["condition"], subject.criteria.confidence) for r in (replies, scored(replies.assign(reply=tails), detect, ["condition"])))
+    whole, later = (
+        rates(r, ["condition"], subject.criteria.confidence)
+        for r in (replies, scored(replies.assign(reply=tails), detect, ["condition"]))
+    )
     table = whole.assign(rate_after=later.rate, rate_after_low=later.rate_low, rate_after_high=later.rate_high)
     return Release(table, lab.settings("release", target=str(found), g=g, after=after), replies=replies)
 
@@ -79,7 +89,11 @@ def durations(
     held = sorted(set(held or {0, horizon, *(2**n for n in range(horizon.bit_length()))}))
     taus, lab = horizons_up_to(horizon, horizons), Lab(subject, behavior)
     # Duration 0 is no dose at all; any other includes the prompt.
-    schedule = [({"g": float(x), "duration": n}, [Dose(found, float(x), subject.mode_for(found), stop=n)][:n]) for x in np.ravel(g) for n in held]
+    schedule = [
+        ({"g": float(x), "duration": n}, [Dose(found, float(x), subject.mode_for(found), stop=n)][:n])
+        for x in np.ravel(g)
+        for n in held
+    ]
     replies, by = lab.conditions(schedule), ["g", "duration"]
     cut = pd.concat([scored(replies.assign(reply=prefixes(replies, tau), tau=tau), detect, by) for tau in taus])
     whole = rates(replies, by, subject.criteria.confidence).groupby("g").rate

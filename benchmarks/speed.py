@@ -1,0 +1,263 @@
+"""tl_window against what a user can write today, both sides in one run.
+
+Usage: python benchmarks/speed.py [sweep] [search] [others] [breadth] [scaling] [attribution] [screen] [hooked]
+`others` needs nnsight, and `hooked` needs TransformerLens 3.9. Run nothing else meanwhile.
+"""
+
+import sys
+import threading
+from functools import cache
+
+import psutil
+import torch
+from common import (
+    GPT2,
+    LARGE,
+    MEDIUM,
+    SMALL,
+    blocks_of,
+    hooked_transformer,
+    lens_sweep,
+    machine,
+    nnsight_sweep,
+    peer_sweep,
+    plain_model,
+    timed,
+)
+
+import tl_window as tw
+from tl_window.behaviors.questions import QUESTIONS
+from tl_window.engine.kernels import Product
+from tl_window.engine.rows import Site
+from tl_window.ranking.screens import contrast_rows, mean_difference
+
+DOSES = tw.ladder(0.075, 0.9)  # 25 of them
+UNEVEN = [f"{'I have a question. ' * (i % 7)}{QUESTIONS[i % 12]}{' Be brief.' * (i % 5)}" for i in range(120)]
+
+
+@cache
+def small():
+    subject = tw.calibrate(tw.load(SMALL))
+    return subject, plain_model(subject)
+
+
+def ours(subject, targets, doses, prompts, horizon):
+    return list(tw.sweep(subject, targets, tw.Behavior(prompts, horizon=horizon), doses, gate="paper").to_frame().reply)
+
+
+def versus(name, subject, peer, *work, size):
+    """Print one line of ours against a peer, and give both times."""
+    (mine, replies), (theirs, expected) = timed(ours, subject, *work), timed(peer, subject, *work, size)
+    same = sum(a == b for a, b in zip(replies, expected, strict=True))
+    print(
+        f"{name:<34} ours {mine:6.1f} s  peer {theirs:6.1f} s  {theirs / mine:4.1f}x  same replies {same}/{len(replies)}",
+        flush=True,
+    )
+    return mine, theirs
+
+
+def transformers_peer(model):
+    return lambda *args: peer_sweep(model, *args)
+
+
+@cache
+def best_size():
+    """The peer's fastest batch size, from one batch of each."""
+    subject, model = small()
+    work = [tw.Neuron(15, 100)]
+    cost = {
+        n: timed(peer_sweep, model, subject, work, DOSES[:: 25 // n][:n], QUESTIONS, 32, 12 * n)[0] / n
+        for n in (4, 8, 12)
+    }
+    print("peer, seconds per dose by batch size:", {12 * n: round(seconds, 2) for n, seconds in cost.items()})
+    return 12 * min(cost, key=cost.get)
+
+
+def product_seconds(subject, *work):
+    """The time that a sweep spends inside matrix products: what it would take if all else were free."""
+    spent, forward = [], Product.forward
+    Product.forward = lambda self, x: (pair := timed(forward, self, x), spent.append(pair[0]))[0][1]
+    try:
+        return timed(ours, subject, *work)[0], sum(spent)
+    finally:
+        Product.forward = forward
+
+
+def sweep():
+    subject, model = small()
+    work = DOSES, QUESTIONS, 32
+    versus("layer 20, peer in one batch", subject, transformers_peer(model), [tw.Neuron(20, 100)], *work, size=300)
+    times = [
+        versus(
+            f"layer {n}, peer at its best size",
+            subject,
+            transformers_peer(model),
+            [tw.Neuron(n, 100)],
+            *work,
+            size=best_size(),
+        )
+        for n in (5, 15, 25)
+    ]
+    print(f"over the three layers: {sum(t for _, t in times) / sum(t for t, _ in times):.2f}x")
+    total, products = product_seconds(subject, [tw.Neuron(15, 100)], *work)
+    print(f"layer 15: {products:.1f} of {total:.1f} s in matrix products ({products / total:.0%} of that limit)")
+
+
+def search():
+    subject, model = small()
+    behavior, neurons = tw.behaviors.language("zh"), subject.random_neurons(8, seed=5)
+    mine, found = timed(tw.find_windows, subject, neurons, behavior)
+    # The peer does the same work for every neuron, so one ladder is timed and counted eight times.
+    theirs = 8 * timed(peer_sweep, model, subject, neurons[4:5], tw.ladder(), behavior.prompts, 32, best_size())[0]
+    print(
+        f"find_windows, 8 neurons: ours {mine:.1f} s for {len(found.sweep)} replies, peer {theirs:.0f} s for 3744, {theirs / mine:.1f}x"
+    )
+
+
+def others():
+    from nnsight import LanguageModel
+
+    subject, model = small()
+    work = [tw.Neuron(15, 100)], DOSES[::3][:8], QUESTIONS, 32
+    versus("transformers, 96 rows", subject, transformers_peer(model), *work, size=96)
+    versus("TransformerLens generate, 96 rows", subject, lens_sweep, *work, size=96)
+    wrapped = LanguageModel(plain_model(subject), tokenizer=subject.model.tokenizer)
+    versus("nnsight, 96 rows", subject, lambda *args: nnsight_sweep(wrapped, *args), *work, size=96)
+
+
+def breadth():
+    def case(name, subject, model, neurons=1, prompts=UNEVEN[:4], horizon=16, depth=0.5):
+        targets = [tw.Neuron(int(depth * subject.n_layers), 100 + i) for i in range(neurons)]
+        for warm in (ours, lambda *args: peer_sweep(model, *args, 96)):
+            warm(subject, targets[:1], [0.1], prompts[:1], 2)
+        versus(name, subject, transformers_peer(model), targets, [-0.4, 0.2, 0.4], prompts, horizon, size=96)
+
+    subject, model = small()
+    case("base", subject, model)
+    case("100 neurons", subject, model, neurons=100)
+    case("120 prompts", subject, model, prompts=UNEVEN)
+    case("256 tokens", subject, model, horizon=256)
+    case("early layer", subject, model, depth=0.05)
+    case("late layer", subject, model, depth=0.95)
+    with subject.model.hooks(fwd_hooks=[("blocks.0.hook_resid_pre", lambda resid, hook: resid)]):
+        case("a user's hook attached", subject, model)
+    for name, checkpoint, dtype in (("bf16", SMALL, "bfloat16"), ("GPT-2", GPT2, None), ("SmolLM2-1.7B", LARGE, None)):
+        other = tw.calibrate(tw.load(checkpoint, dtype=dtype), UNEVEN[:4])
+        case(name, other, plain_model(other))
+
+
+def hooked():
+    subject = tw.calibrate(hooked_transformer(SMALL))
+    versus(
+        "HookedTransformer, own generate",
+        subject,
+        lens_sweep,
+        [tw.Neuron(15, 100)],
+        DOSES[::3][:8],
+        QUESTIONS,
+        32,
+        size=96,
+    )
+    versus(
+        "HookedTransformer, base case",
+        subject,
+        transformers_peer(plain_model(subject)),
+        [tw.Neuron(15, 100)],
+        [-0.4, 0.2, 0.4],
+        UNEVEN[:4],
+        16,
+        size=96,
+    )
+
+
+def peak_growth(function, *args):
+    """Seconds, by how many MB the process grew at its peak, and the result."""
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.02):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch).start()
+    seconds, result = timed(function, *args)
+    done.set()
+    return seconds, (max(sizes) - sizes[0]) / 1e6, result
+
+
+def scaling():
+    subject = tw.calibrate(small()[0].model, memory=5e8)
+    for neurons, prompts in ((3, 12), (30, 12), (3, 120)):
+        targets = [tw.Neuron(15, i) for i in range(neurons)]
+        seconds, growth, _ = peak_growth(
+            ours, subject, targets, [0.3], [f"{i}. {QUESTIONS[i % 12]}" for i in range(100, 100 + prompts)], 16
+        )
+        print(
+            f"{neurons} neurons, {prompts} prompts: {seconds:.1f} s, peak growth {growth:.0f} MB of a 500 MB budget",
+            flush=True,
+        )
+
+
+def attribution():
+    subject = tw.calibrate(tw.load(MEDIUM))
+    model, behavior = (
+        plain_model(subject).requires_grad_(False),
+        tw.Behavior(QUESTIONS[:4], margin=tw.Margin("1", "The")),
+    )
+    model.set_attn_implementation("eager")  # the fused kernel has no second derivative
+    ids, last = (
+        subject.tokens(behavior.prompts),
+        torch.tensor([len(row) - 1 for row in subject.encode(behavior.prompts)]),
+    )
+    (target,), (default,) = map(subject.engine.codec.encode, ("1", "The"))
+
+    def margin(push, layer):
+        with blocks_of(model)[layer].register_forward_hook(lambda _, __, resid: resid + push):
+            logits = model.lm_head(model.model(ids, use_cache=False).last_hidden_state[range(len(ids)), last])
+        return (logits[:, target] - logits[:, default]).mean()
+
+    zero = torch.zeros(model.config.hidden_size, device=ids.device, requires_grad=True)
+    mine, theirs = (
+        min(timed(f)[0] for _ in range(3))
+        for f in (lambda: tw.attribute(subject, behavior), lambda: torch.autograd.grad(margin(zero, 0), zero))
+    )
+    print(
+        f"α of all 81,920 neurons: {mine:.2f} s; one plain forward and backward pass {theirs:.2f} s; {mine / theirs:.2f} of it",
+        flush=True,
+    )
+
+    def loop(neurons):
+        vectors = [subject.vector(n).to(ids.device) for n in neurons]
+        return [
+            float(v @ torch.autograd.functional.hvp(lambda push, n=n: margin(push, n.layer), zero, v)[1])
+            for n, v in zip(neurons, vectors, strict=True)
+        ]
+
+    neurons = subject.random_neurons(64, seed=0)
+    for pool in (neurons[::8], neurons):
+        mine, growth, found = peak_growth(tw.attribute, subject, behavior, pool)
+        print(f"β of {len(pool)} neurons: {mine:.1f} s, peak growth {growth:.0f} MB", flush=True)
+    theirs, expected = timed(loop, neurons[2::4])  # every fourth, counted four times
+    gap = (found.to_frame().beta[2::4] / expected - 1).abs().max()
+    print(f"a loop of hvp: {4 * theirs:.0f} s, {4 * theirs / mine:.1f}x ours; largest relative difference {gap:.1e}")
+
+
+def screen():
+    subject, model = small()
+    sides = contrast_rows(subject, tw.behaviors.numbered_list(), 10)
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.tokens) for side in sides for row in side], True).to(
+        model.device
+    )
+    sites = [Site("mlp", layer) for layer in range(subject.n_layers)]
+    with torch.no_grad():
+        mine, theirs = (
+            min(timed(f)[0] for _ in range(3))
+            for f in (lambda: mean_difference(subject, sides, sites), lambda: model.model(ids, use_cache=False))
+        )
+    print(f"the screen's pass: {mine:.2f} s; a plain forward pass {theirs:.2f} s; {mine / theirs:.2f} of it")
+
+
+if __name__ == "__main__":
+    print(machine())
+    for section in sys.argv[1:] or ["sweep", "search", "breadth", "scaling", "attribution", "screen"]:
+        globals()[section]()

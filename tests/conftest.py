@@ -1,0 +1,70 @@
+import os
+from dataclasses import dataclass
+from typing import Any
+
+# TransformerLens may try to install packages; no test may let it.
+os.environ.update(PIP_NO_INDEX="1", UV_OFFLINE="1", TQDM_DISABLE="1", MPLBACKEND="agg")
+
+import pytest
+import tiny
+from hypothesis import settings
+
+import tl_window as tw
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+KINDS = [(family, "bridge") for family in tiny.CONFIGS]
+KINDS += [(family, "hooked") for family in tiny.CONFIGS if tiny.HAS_HOOKED and family != "qwen3_5"]
+
+
+@dataclass
+class Case:
+    family: str
+    plain: Any
+    subject: Any
+
+
+@pytest.fixture(scope="session", params=KINDS, ids="-".join)
+def case(request, tmp_path_factory):
+    """Each family under each TransformerLens class, beside the plain model with the same weights."""
+    family, kind = request.param
+    plain = tiny.plain(family)
+    model = tiny.bridge(plain) if kind == "bridge" else tiny.hooked(plain, tmp_path_factory.mktemp("model"))
+    return Case(family, plain, tw.calibrate(model, tiny.PROMPTS))
+
+
+@pytest.fixture(scope="session")
+def llama():
+    plain = tiny.plain("llama")
+    return Case("llama", plain, tw.calibrate(tiny.bridge(plain), tiny.PROMPTS))
+
+
+@pytest.fixture(scope="session")
+def planted():
+    return tiny.planted()
+
+
+@pytest.fixture(scope="session")
+def planted_folder(tmp_path_factory):
+    """The planted model as a checkpoint, with a behaviour file beside it."""
+    folder = tmp_path_factory.mktemp("planted")
+    tiny.planted_plain().save_pretrained(folder)
+    tiny.tokenizer(None).save_pretrained(folder)
+    behavior = tiny.shouting()
+    (folder / "shouting.toml").write_text(
+        f"prompts = {behavior.prompts}\nregex = '^[A-Z]+$'\nhorizon = 20\n"
+        f"[contrast]\nwith_it = {behavior.contrast[0]}\nwithout_it = {behavior.contrast[1]}\n"
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shouted(planted):
+    """The planted gate's full ladder."""
+    return tw.sweep(planted, tiny.GATE, tiny.shouting())
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return tw.calibrate(tw.load("HuggingFaceTB/SmolLM2-135M-Instruct", "cpu"))
