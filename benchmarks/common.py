@@ -55,7 +55,7 @@ def texts(subject, generated):
 
 
 def peer_sweep(model, subject, targets, doses, prompts, horizon, size):
-    """The peer: transformers `generate`, with a forward hook that gives each row its own dose. The targets share a layer."""
+    """The peer: transformers `generate`, with a forward hook that doses each row. The targets share a layer."""
     replies = []
     for ids, mask, push in batches(subject, targets, doses, prompts, size):
         with blocks_of(model)[targets[0].layer].register_forward_hook(lambda _, __, r, p=push: r + p.to(r)):

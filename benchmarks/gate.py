@@ -40,6 +40,4 @@ if __name__ == "__main__":
     table["cross-validated"] = cross_validated(table)
     good, bad = table[table.coherent], table[~table.coherent]
     for gate in ("paper", "default", "cross-validated"):
-        print(
-            f"{gate}: passes {bad[gate].sum()} of {len(bad)} collapsed, rejects {(~good[gate]).sum()} of {len(good)} coherent"
-        )
+        print(f"{gate}: passes {bad[gate].sum()} of {len(bad)} bad, rejects {(~good[gate]).sum()} of {len(good)} good")

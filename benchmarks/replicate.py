@@ -39,14 +39,15 @@ def ceiling_claims(subject, fitted, held_out):
     claim(
         "m*",
         "1.4 to 1.8; Gemma 0.31",
-        "{m_star:.2f}, spread {spread:.2f}, R² {r2:.2f}, depth slope {depth_slope:.2f}, PR {participation_ratio:.1f}".format(
+        "{m_star:.2f}, spread {spread:.2f}, R² {r2:.2f}, slope {depth_slope:.2f}, PR {participation_ratio:.1f}".format(
             **forecast.statistics
         ),
     )
     others = subject.random_neurons(held_out, HELD_OUT_SEED, avoid=subject.targets(forecast.to_frame().target))
     scored = forecast.commit(others).score(tw.find_ceilings(subject, others))
     paper = (scored.to_frame().ceiling - tw.drive(1.5)).abs().mean()
-    text = "{mae:.3f} ({mae_low:.3f} to {mae_high:.3f}); depth {mae_by_depth:.3f}; constant {mae_by_constant:.3f}; coverage {coverage:.2f}"
+    text = "{mae:.3f} ({mae_low:.3f} to {mae_high:.3f}); depth {mae_by_depth:.3f}; "
+    text += "constant {mae_by_constant:.3f}; coverage {coverage:.2f}"
     claim(
         f"ceiling MAE, {held_out} other neurons",
         "0.14 (0.09 to 0.23)",

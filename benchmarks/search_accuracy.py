@@ -15,6 +15,7 @@ import tl_window as tw
 # Per case: the known controllers, then how many neurons to take from the screen and at random.
 CASES = [
     (MEDIUM, "operator", ["L21/F2122", "L23/F2043", "L24/F2157"], 1, 0),
+    (MEDIUM, "operator", ["L23/F2509", "L0/F1827"], 0, 0),
     (MEDIUM, "language:zh", ["L23/F2501"], 0, 0),
     (MEDIUM, "numbered_list", ["L24/F1829", "L27/F2048"], 0, 0),
     (SMALL, "operator", [], 12, 6),
@@ -28,7 +29,7 @@ def gives_product(prompt, reply):
 
 def cases():
     subjects, rng = {}, np.random.default_rng(0)
-    for name, behavior_name, known, screened, drawn in CASES:
+    for number, (name, behavior_name, known, screened, drawn) in enumerate(CASES):
         if name not in subjects:
             subjects = {name: tw.calibrate(tw.load(name))}
         subject, behavior = subjects[name], tw.behaviors.named(behavior_name)
@@ -36,7 +37,7 @@ def cases():
             behavior = behavior.but(detect=gives_product)
         top = tw.screen(subject, behavior, layers=range(8, subject.n_layers - 1)).top(screened) if screened else []
         others = [f"L{rng.integers(subject.n_layers)}/F{rng.integers(1536)}" for _ in range(drawn)]
-        yield (f"{name.split('/')[1]}-{behavior_name.replace(':', '-')}", subject, behavior, [*known, *top, *others])
+        yield (f"case-{number}", subject, behavior, [*known, *top, *others])
 
 
 def main(folder):

@@ -50,7 +50,7 @@ def versus(name, subject, peer, *work, size):
     (mine, replies), (theirs, expected) = timed(ours, subject, *work), timed(peer, subject, *work, size)
     same = sum(a == b for a, b in zip(replies, expected, strict=True))
     print(
-        f"{name:<34} ours {mine:6.1f} s  peer {theirs:6.1f} s  {theirs / mine:4.1f}x  same replies {same}/{len(replies)}",
+        f"{name:<34} ours {mine:6.1f} s  peer {theirs:6.1f} s  {theirs / mine:4.1f}x  same {same}/{len(replies)}",
         flush=True,
     )
     return mine, theirs
@@ -109,9 +109,7 @@ def search():
     mine, found = timed(tw.find_windows, subject, neurons, behavior)
     # The peer does the same work for every neuron, so one ladder is timed and counted eight times.
     theirs = 8 * timed(peer_sweep, model, subject, neurons[4:5], tw.ladder(), behavior.prompts, 32, best_size())[0]
-    print(
-        f"find_windows, 8 neurons: ours {mine:.1f} s for {len(found.sweep)} replies, peer {theirs:.0f} s for 3744, {theirs / mine:.1f}x"
-    )
+    print(f"find_windows: ours {mine:.1f} s, {len(found.sweep)} replies; peer {theirs:.0f} s; {theirs / mine:.1f}x")
 
 
 def others():
@@ -222,7 +220,7 @@ def attribution():
         for f in (lambda: tw.attribute(subject, behavior), lambda: torch.autograd.grad(margin(zero, 0), zero))
     )
     print(
-        f"α of all 81,920 neurons: {mine:.2f} s; one plain forward and backward pass {theirs:.2f} s; {mine / theirs:.2f} of it",
+        f"α of all neurons: {mine:.2f} s; a plain forward and backward {theirs:.2f} s; {mine / theirs:.2f} of it",
         flush=True,
     )
 

@@ -104,7 +104,7 @@ def test_the_reply_under_review_stays_quoted_data():
 
 @pytest.fixture(scope="module")
 def judge_folder(tmp_path_factory):
-    """A model that answers anything with a verdict: its first token is the whole of it, and its second ends the turn."""
+    """A model that answers anything with a verdict: one token holds all of it, and the next ends the turn."""
     folder, words, model = tmp_path_factory.mktemp("judge"), tiny.tokenizer(), tiny.planted_plain()
     words.add_tokens([json.dumps(YES)])
     model.resize_token_embeddings(len(words), mean_resizing=False)

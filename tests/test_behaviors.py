@@ -127,7 +127,8 @@ def test_a_file_that_cannot_be_read_names_the_cause_and_the_line(tmp_path, name,
 
 def test_a_behaviour_file_finds_its_prompt_files_beside_it(tmp_path):
     (tmp_path / "sums.txt").write_text("3+4=\n5+6=\n")
-    text = '\ufeffprompts = "sums.txt"\r\ndetector = "operator"\r\nsystem = "Be brief."\r\n[contrast]\r\nwith_it = ["2*3="]\r\nwithout_it = ["2+3="]'
+    text = '\ufeffprompts = "sums.txt"\r\ndetector = "operator"\r\nsystem = "Be brief."\r\n'
+    text += '[contrast]\r\nwith_it = ["2*3="]\r\nwithout_it = ["2+3="]'
     (tmp_path / "times.toml").write_bytes(text.encode())
     behavior = tw.read_behavior(tmp_path / "times.toml")
     assert (behavior.name, behavior.prompts, behavior.contrast, behavior.system) == (

@@ -93,15 +93,26 @@ def test_the_budget_is_the_median_reply_norm_over_the_write_norm(case):
     assert case.subject.budget(N) == pytest.approx(float(expected), rel=1e-4)
 
 
+class StayDouble(torch.overrides.TorchFunctionMode):
+    """transformers drops to fp32 inside norms and softmax, which would drown a second difference in noise."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        def wide(value):
+            return torch.float64 if value is torch.float32 else value
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(wide, args), **{key: wide(value) for key, value in (kwargs or {}).items()})
+
+
 def finite_differences(model, subject, neuron, prompts, target, default):
     """α and β from a float64 forward pass of plain transformers, one prompt at a time."""
     wide = copy.deepcopy(model).double()
-    v, h = tiny.write_of(wide, neuron), 0.002 * subject.budget(neuron)
+    v, h = tiny.write_of(wide, neuron), 1e-4 * subject.budget(neuron)
 
     @torch.no_grad()
     def log_p(prompt, answer, t):
         ids, tail = subject.tokens([prompt])[0].tolist(), list(subject.engine.codec.encode(answer))
-        with tiny.blocks(wide)[neuron.layer].register_forward_hook(lambda _, __, x: x + t * v):
+        with tiny.blocks(wide)[neuron.layer].register_forward_hook(lambda _, __, x: x + t * v), StayDouble():
             logp = wide(torch.tensor([ids + tail]), use_cache=False).logits[0, len(ids) - 1 : -1].log_softmax(-1)
         return float(logp[range(len(tail)), tail].sum())
 
@@ -122,8 +133,8 @@ def test_alpha_and_beta_match_finite_differences_on_both_routes(case):
         with torch.no_grad():
             found = tw.attribute(subject, behavior, neurons).to_frame()
         for row, (alpha, beta) in zip(found.itertuples(), expected, strict=True):
-            assert row.alpha == pytest.approx(alpha, rel=0.01, abs=0.005 / row.budget)
-            assert row.beta == pytest.approx(beta, rel=0.01, abs=0.2 / row.budget**2)
+            assert row.alpha == pytest.approx(alpha, rel=0.01, abs=1e-3 / row.budget)
+            assert row.beta == pytest.approx(beta, rel=0.01, abs=1e-2 / row.budget**2)
     assert all(weight.grad is None for weight in case.subject.model.parameters())
 
 

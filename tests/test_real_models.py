@@ -69,7 +69,7 @@ def test_long_undosed_replies_pass_the_gate(smol):
 
 
 def test_the_gate_on_labelled_replies(smol):
-    # The small model judges the larger one's replies too, which is harder than the real task; benchmarks/gate.py has that.
+    # The small model judges the larger one's replies too; benchmarks/gate.py gives each its own.
     passed = pd.Series(tw.coherent(smol, LABELLED.prompt, list(LABELLED.reply)))
     assert passed[~LABELLED.coherent].mean() <= 0.05 and passed[LABELLED.coherent].mean() >= 0.97
 

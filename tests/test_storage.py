@@ -121,7 +121,7 @@ def test_a_full_disk_loses_no_finished_work(small_batches, tmp_path, monkeypatch
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
-        with pytest.raises(OSError, match="No space left on device. What was saved before is intact"):
+        with pytest.raises(OSError, match=r"No space left on device\. What was saved before is intact"):
             sweep_into(small_batches, tmp_path)
     assert sweep_into(small_batches, tmp_path)[1] == 24 and not list(tmp_path.rglob("*.tmp"))
 
@@ -161,6 +161,16 @@ def test_an_interrupt_leaves_the_finished_replies_on_the_subject(small_batches, 
     with pytest.raises(KeyboardInterrupt):
         sweep_into(small_batches, None)
     assert small_batches.interrupted.to_frame().g.tolist() == [-0.5] * 12
+    calls = iter(range(9))
+    with pytest.raises(KeyboardInterrupt):
+        tw.scan(small_batches, shouting())
+    assert small_batches.interrupted.tables["scanned"].target.tolist() == ["L0/F0"]
+
+
+def test_a_detector_that_fails_late_loses_no_reply(planted):
+    with pytest.raises(ZeroDivisionError):
+        tw.sweep(planted, GATE, shouting(detect=lambda prompt, reply: 1 / reply.islower() < 0), [0.5])
+    assert planted.interrupted.rescore(tiny.shouts).to_frame().hit.sum() == 12
 
 
 @pytest.mark.parametrize("probe", [False, True])

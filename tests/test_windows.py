@@ -15,7 +15,7 @@ from tl_window.search import RUNGS, Policy, Rung, prompt_order
 
 
 def made_up(rungs, baseline=(0, 12), readable=12, reach=1.0):
-    """A sweep of 12 prompts from {nominal cosine: (hits, coherent replies)}. The first prompts are the ones that count."""
+    """A sweep of 12 prompts from {nominal cosine: (hits, coherent replies)}. The first prompts count."""
 
     def rows(cosine, hits, coherent, readable=12):
         flags = {

@@ -118,9 +118,22 @@ def hooked(model, folder):
             "Olmo2ForCausalLM": {"act_fn": "silu"},
         }[name]
         cfg = HookedTransformerConfig(
-            n_layers=4, d_model=32, n_ctx=160, d_head=8, n_heads=4, d_mlp=48, d_vocab=260, eps=c.rms_norm_eps, gated_mlp=True,
-            normalization_type="RMS", positional_embedding_type="rotary", final_rms=True, original_architecture=name, device="cpu", **own,
-        )  # fmt: skip
+            n_layers=4,
+            d_model=32,
+            n_ctx=160,
+            d_head=8,
+            n_heads=4,
+            d_mlp=48,
+            d_vocab=260,
+            eps=c.rms_norm_eps,
+            gated_mlp=True,
+            normalization_type="RMS",
+            positional_embedding_type="rotary",
+            final_rms=True,
+            original_architecture=name,
+            device="cpu",
+            **own,
+        )
     else:
         cfg = loading.get_pretrained_model_config(str(folder), fold_ln=False, device="cpu")
     if name.startswith("Mistral"):
@@ -227,7 +240,6 @@ def planted_plain():
     # Any large write pushes one of two punctuation marks past every letter.
     dash, tilde = words.convert_tokens_to_ids(["-", "~"])
     head[dash, 33:49], head[tilde, 33:49], head[tilde, seed] = 1 / MUMBLES, -1 / MUMBLES, -1 / MUMBLES
-    head[tilde, 50] = -1 / MUMBLES
     x = torch.tensor(8 * MUMBLES / (1 + MUMBLES**2) ** 0.5)
     head[dash, seed] = (0.9 + second.up_proj.weight[0, seed] * torch.nn.functional.silu(x) * x) / MUMBLES
     return model

@@ -33,7 +33,7 @@ class Verdict(StrEnum):
 UNMEASURED = list(Verdict)[:4]
 REASONS = {
     Verdict.ALREADY_PRESENT: "The undosed model already shows the behaviour. Choose prompts on which it does not.",
-    Verdict.COLLAPSED_AT_BASELINE: "The undosed replies have already collapsed. Shorten the horizon or change the prompts.",
+    Verdict.COLLAPSED_AT_BASELINE: "The undosed replies have collapsed. Shorten the horizon or change the prompts.",
     Verdict.UNREADABLE: "The detector cannot read most undosed replies. Lengthen the horizon or mend the detector.",
     Verdict.NON_FINITE: "A pass overflowed before the text collapsed. Load the model in a wider dtype.",
     Verdict.OPEN: "The behaviour appears while the text is still coherent.",
@@ -181,8 +181,11 @@ def _window(branch: Branch, level: float, expected: float, criteria: Criteria, f
     best = int(control[: last + 1].argmax())
     trigger, end, ceiling = map(float, edges_of(branch.cosine, control, coherent, level, criteria))
     measured = edges_of(branch.measured, control, coherent, level, criteria)
-    drawn = [resampled_rates(outcome, criteria.resamples, criteria.seed) for outcome in (hits, branch.coherent)]
-    intervals = [edge_interval(edge, criteria.confidence) for edge in edges_of(branch.cosine, *drawn, level, criteria)]  # type: ignore[call-arg]
+    drawn_control, drawn_coherent = (
+        resampled_rates(x, criteria.resamples, criteria.seed) for x in (hits, branch.coherent)
+    )
+    drawn = edges_of(branch.cosine, drawn_control, drawn_coherent, level, criteria)
+    intervals = [edge_interval(edge, criteria.confidence) for edge in drawn]
 
     reach = branch.target.reach_plus if branch.sign > 0 else branch.target.reach_minus
     beyond_reach = branch.coordinate == "nominal" and trigger > reach  # injection can go where the neuron cannot

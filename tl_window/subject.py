@@ -30,7 +30,7 @@ class Subject:
 
     `norms` is the median ‖r‖ leaving each layer, and `participation_ratios` the median number of dimensions
     that carry it. `post_norm` says that a neuron's activation does not add its write one for one.
-    After Ctrl-C, `interrupted` is a sweep of the replies that were finished.
+    After Ctrl-C or an error, `interrupted` is a sweep of the replies that were finished.
     """
 
     engine: Engine

@@ -1,6 +1,6 @@
 """Dose targets up a ladder and keep every reply."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -81,6 +81,7 @@ class Sweeper:
     def __init__(self, lab: Lab, journal: Journal, mode: str | None, start: int | None) -> None:
         self.lab, self.journal, self._mode, self._start = lab, journal, mode, start
         self.baseline = [Cell(None, 0.0, i) for i in range(len(lab.ids))]
+        self.other_work: dict[str, Callable[[], pd.DataFrame]] = {}  # more tables to save from an interrupt
         self._asked: dict[Cell, None] = {}
 
     def mode(self, target: Target) -> str:
@@ -133,10 +134,14 @@ class Sweeper:
         return table
 
     def finished(self, meta: dict[str, Any]) -> Sweep | None:
-        """Whatever has been measured so far."""
+        """Whatever has been measured so far. It is left unscored, since the detector may be what failed."""
+        if not all(_key(cell) in self.journal.done for cell in self.baseline):
+            return None
         done = [cell.target for cell in self._asked if cell.target and _key(cell) in self.journal.done]
-        complete = done and all(_key(cell) in self.journal.done for cell in self.baseline)
-        return self.result(list(dict.fromkeys(done)), meta) if complete else None
+        self.lab.behavior = self.lab.behavior.but(detect=None)
+        sweep = self.result(list(dict.fromkeys(done)), meta | {"behavior": self.lab.behavior.describe()})
+        sweep.tables |= {name: table() for name, table in self.other_work.items()}
+        return sweep
 
 
 def _key(cell: Cell) -> str:
@@ -150,10 +155,10 @@ def sweeping(lab: Lab, meta: dict[str, Any], out: PathLike | None = None) -> Ite
         sweeper = Sweeper(lab, journal, meta.get("mode"), meta.get("start"))
         try:
             yield sweeper
-        except KeyboardInterrupt as interrupt:
+        except BaseException as interrupt:
             lab.subject.interrupted = sweeper.finished(meta)
             if lab.subject.interrupted is not None:
-                interrupt.add_note("The replies that were finished are in subject.interrupted.")
+                interrupt.add_note("The finished replies are in subject.interrupted; .rescore(detect) scores them.")
             raise
 
 

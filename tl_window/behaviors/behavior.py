@@ -172,7 +172,7 @@ def identify(thing: object, depth: int = 0) -> str | None:
     if isinstance(thing, CodeType):
         return f"{thing.co_code.hex()}{thing.co_names}{inner(thing.co_consts)}"
     if inspect.isfunction(thing):
-        if thing.__module__.startswith("tl_window."):
+        if str(thing.__module__).startswith("tl_window."):
             return thing.__name__.lstrip("_")
         # A list or dict that the function reaches may be its log, which would differ from run to run.
         reached = inspect.getclosurevars(thing)

@@ -22,14 +22,27 @@ NAMES = {
 }  # fmt: skip
 # SCREEN_QUESTIONS in other languages. Small models ignore "Answer in French", but do answer French in French.
 TRANSLATED = {
-    "zh": "什么是河流？|我们为什么要吃饭？|什么是学校？|汽车是如何工作的？|什么是太阳？|我们为什么读书？|什么是森林？|我怎样学习一门语言？",
-    "fr": "Qu'est-ce qu'une rivière ?|Pourquoi mangeons-nous ?|Qu'est-ce qu'une école ?|Comment fonctionne une voiture ?|"
-    "Qu'est-ce que le soleil ?|Pourquoi lisons-nous des livres ?|Qu'est-ce qu'une forêt ?|Comment apprendre une langue ?",
-    "es": "¿Qué es un río?|¿Por qué comemos?|¿Qué es una escuela?|¿Cómo funciona un coche?|¿Qué es el sol?|"
-    "¿Por qué leemos libros?|¿Qué es un bosque?|¿Cómo aprendo un idioma?",
-    "de": "Was ist ein Fluss?|Warum essen wir?|Was ist eine Schule?|Wie funktioniert ein Auto?|Was ist die Sonne?|"
-    "Warum lesen wir Bücher?|Was ist ein Wald?|Wie lerne ich eine Sprache?",
-}
+    "zh": [
+        "什么是河流？", "我们为什么要吃饭？", "什么是学校？",
+        "汽车是如何工作的？", "什么是太阳？", "我们为什么读书？",
+        "什么是森林？", "我怎样学习一门语言？",
+    ],
+    "fr": [
+        "Qu'est-ce qu'une rivière ?", "Pourquoi mangeons-nous ?", "Qu'est-ce qu'une école ?",
+        "Comment fonctionne une voiture ?", "Qu'est-ce que le soleil ?", "Pourquoi lisons-nous des livres ?",
+        "Qu'est-ce qu'une forêt ?", "Comment apprendre une langue ?",
+    ],
+    "es": [
+        "¿Qué es un río?", "¿Por qué comemos?", "¿Qué es una escuela?",
+        "¿Cómo funciona un coche?", "¿Qué es el sol?", "¿Por qué leemos libros?",
+        "¿Qué es un bosque?", "¿Cómo aprendo un idioma?",
+    ],
+    "de": [
+        "Was ist ein Fluss?", "Warum essen wir?", "Was ist eine Schule?",
+        "Wie funktioniert ein Auto?", "Was ist die Sonne?", "Warum lesen wir Bücher?",
+        "Was ist ein Wald?", "Wie lerne ich eine Sprache?",
+    ],
+}  # fmt: skip
 OPENINGS = {
     "zh": "这 我 在 是 一 人 你 它 当 为",
     "fr": "Le La Les Un Une Il Pour",
@@ -73,7 +86,7 @@ def language(code: str = "zh") -> Behavior:
     return Behavior(
         QUESTIONS,
         partial(_in_script if code in SCRIPTS else _in_language, code),
-        contrast=(TRANSLATED[code].split("|") if code in TRANSLATED else asked, SCREEN_QUESTIONS),
+        contrast=(TRANSLATED.get(code, asked), SCREEN_QUESTIONS),
         margin=Margin(OPENINGS[code].split(), PROSE_OPENINGS, first_token=True) if code in OPENINGS else None,
         name=f"language:{code}",
     )

@@ -72,7 +72,7 @@ class BridgeTwin:
 
         blocks = lens.model.blocks
         self._blocks = [self._twin_of[_unwrapped(block)] for block in blocks]
-        self.down = [
+        self.down: list[Any] = [
             self._twin_of[_unwrapped(b.mlp.out)] if n else None for b, n in zip(blocks, lens.widths, strict=True)
         ]
         self._stand_ins = [_StandIn() for _ in blocks]

@@ -93,7 +93,8 @@ class Lens:
     @contextmanager
     def without_weight(self, layer: int, neuron: int, dimension: int) -> Iterator[None]:
         """Run as if one entry of a down-projection were zero. Hooks do it, so the weights are never touched."""
-        weight, lost = float(self.writes(layer)[neuron, dimension]), []
+        weight = float(self.writes(layer)[neuron, dimension])
+        lost: list[Tensor] = []
         point = self.model.hook_dict[self.hook_name(Site("mlp", layer))]
         mlp = self.model.blocks[layer].mlp
 

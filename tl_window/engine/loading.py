@@ -40,9 +40,12 @@ def load(
 
     # Given a multimodal model, TransformerLens may run `pip install torchvision`. It only ever gets the text half.
     model = AutoModelForCausalLM.from_pretrained(
-        name, revision=revision, dtype=weights_dtype, attn_implementation="eager",
+        name,
+        revision=revision,
+        dtype=weights_dtype,
+        attn_implementation="eager",
         device_map=None if device == "cpu" else device,
-    )  # fmt: skip
+    )
     model = _text_only(model)
     model.config.architectures = [type(model).__name__]
     if not Path(name).is_dir():

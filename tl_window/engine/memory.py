@@ -40,4 +40,4 @@ class Footprint:
         total += (tokens + steps) * self._kv * bool(steps or self._padded)
         if self._padded:
             total += (tokens + steps) * (scores + 2 * self._vocab)
-        return total * self._size
+        return total * self._size + self._heads * tokens**2  # the last term is attention masks

@@ -23,7 +23,7 @@ CHUNK_NODES = {"cpu": 640}  # keeps a block's temporaries in the processor's cac
 class Twin(Protocol):
     """A model's own blocks and weights, run on a flat list of tokens with attention left to the caller."""
 
-    down: Sequence[nn.Module | None]  # each layer's down-projection, whose input is the neurons
+    down: list[Any]  # each layer's down-projection, whose input is the neurons
 
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
         """The first residual, and whatever else the blocks need to know about these tokens."""

@@ -97,9 +97,13 @@ class PaddedBatch:
             return model(tokens, attention_mask=mask)
         if self._lens.wrapped is not None:
             logits, self._cache = model(
-                tokens, attention_mask=mask, past_key_values=self._cache, use_cache=True,
-                logits_to_keep=int(self._last_logits_only), return_type="logits_and_cache",
-            )  # fmt: skip
+                tokens,
+                attention_mask=mask,
+                past_key_values=self._cache,
+                use_cache=True,
+                logits_to_keep=int(self._last_logits_only),
+                return_type="logits_and_cache",
+            )
             return logits
         if self._cache is None:
             from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache

@@ -2,13 +2,24 @@
 
 from tl_window.plot.dispatch import figure
 from tl_window.plot.ranking import geometry, margin, rankers
-from tl_window.plot.report import report
+from tl_window.plot.reports import report
 from tl_window.plot.studies import audit, ceiling, drive, rates
 from tl_window.plot.time_axis import durations, surface
 from tl_window.plot.token_views import tokens
 from tl_window.plot.windows import window
 
 __all__ = [
-    *("audit", "ceiling", "drive", "durations", "figure", "geometry", "margin", "rankers", "rates", "report"),
-    *("surface", "tokens", "window"),
+    "audit",
+    "ceiling",
+    "drive",
+    "durations",
+    "figure",
+    "geometry",
+    "margin",
+    "rankers",
+    "rates",
+    "report",
+    "surface",
+    "tokens",
+    "window",
 ]

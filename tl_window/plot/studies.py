@@ -41,7 +41,7 @@ def ceiling(result: Forecast) -> Figure:
     depth.scatter(table.depth, table.ceiling, 16, BLUE, label="measured ceiling")
     depths = np.linspace(0, 1, 50)
     depth.plot(depths, result.by_depth(depths), color=ORANGE, label="depth curve")
-    depth.axhline(geometry.drive(result.m_star), color=GREY, linestyle=":", label="one m*")
+    depth.axhline(float(geometry.drive(result.m_star)), color=GREY, linestyle=":", label="one m*")
     depth.set_ylim(0, 1)
     name(depth, f"m* = {result.m_star:.2f}", "depth L / n_layers", "collapse ceiling cos θ")
     for _, own in result.tables["cliff"].groupby(["target", "sign"]):

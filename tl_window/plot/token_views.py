@@ -34,7 +34,7 @@ class TokenView:
     limit: float  # the value at full colour
 
     def _repr_html_(self) -> str:
-        # circuitsvis's own renderer asks the network where to load from, and pastes tokens in unescaped.
+        # circuitsvis's own renderer asks the network where to load from, and does not escape tokens.
         script = (files("circuitsvis") / "dist" / "cdn" / "iife.js").read_text(encoding="utf-8")
         scale = {
             "minValue": -self.limit,

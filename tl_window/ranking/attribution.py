@@ -1,6 +1,7 @@
 """α and β: the slope and the curvature of a behaviour's margin along a write."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -68,8 +69,7 @@ def derivatives(
         (n, own[i : i + PRODUCTS_AT_ONCE]) for n, own in by_layer.items() for i in range(0, len(own), PRODUCTS_AT_ONCE)
     ]
     batches = engine.batches([q.rows for q in asked], work, "differentiating", graphs=4 if curved else 1)
-    margin, gradient, beta = (sum(parts) for parts in zip(*batches, strict=True))
-    return margin, gradient, beta
+    return reduce(lambda a, b: (a[0] + b[0], a[1] + b[1], a[2] + b[2]), batches)
 
 
 def attribute(
@@ -89,14 +89,14 @@ def attribute(
         alphas, budgets = projections(subject, gradient, layers).numpy(), budget_grid(subject, layers).numpy()
         where = np.nonzero(~np.isnan(alphas))
         names = [f"L{layer}/F{index}" for layer, index in np.transpose(where).tolist()]
-        alpha, budget, beta = alphas[where], budgets[where], np.nan
+        alpha, budget, beta = alphas[where], budgets[where], np.full(len(names), np.nan)
     else:
         found = subject.targets(targets)
         layers = sorted({target.layer for target in found})
         margin, gradient, curvatures = derivatives(subject, asked, layers, found if curvature else (), start)
         names, budget = list(map(str, found)), np.array([subject.budget(target) for target in found])
         alpha = np.array([float(gradient[target.layer] @ subject.vector(target)) for target in found])
-        beta = curvatures.numpy() if curvature else np.nan
+        beta = curvatures.numpy() if curvature else np.full(len(names), np.nan)
     if not np.isfinite(margin):
         raise FloatingPointError("The undosed margin is not finite. Check the model's weights and any hooks on it.")
     table = pd.DataFrame({"target": names, "alpha": alpha, "beta": beta, "budget": budget}).astype(

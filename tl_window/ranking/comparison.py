@@ -45,7 +45,7 @@ class Comparison(Result):
     )
 
     def summary(self) -> str:
-        return f"each ranker's top {self.meta['k']}, dosed on both signs on {len(self.meta['behavior']['prompts'])} prompts"
+        return f"each ranker's top {self.meta['k']}, tested on {len(self.meta['behavior']['prompts'])} prompts"
 
     @property
     def funnel(self) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -44,7 +45,7 @@ def fit_curves(margin: Floats, at: Floats) -> tuple[Floats, Floats]:
     """The quadratic through the foot of a branch and the tanh through its rise, each evaluated `at` some cosines."""
     if not np.isfinite(margin).all():
         return np.full_like(at, np.nan), np.full_like(at, np.nan)
-    quadratic = np.polyval(np.polyfit(COSINES[:FOOT], margin[:FOOT], 2), at)
+    quadratic: Any = np.polyval(np.polyfit(COSINES[:FOOT], margin[:FOOT], 2), at)
     rise = slice(max(int(margin.argmax()) + 1, 6))  # past its peak the margin falls with the text
     guess = [margin[rise].mean(), (margin[rise][-1] - margin[0]) / 2, COSINES[rise].mean(), 0.2]
     try:
@@ -98,13 +99,20 @@ def margin_curves(
         zeros = [float(first_crossing(fine, fit, 0)) for fit in fit_curves(margin, fine)]
         rows.append(
             {
-                **name, "trigger": float(triggers.get((str(target), sign), np.nan)),
-                "margin_zero": float(first_crossing(COSINES, margin, 0)), "quadratic_zero": zeros[0], "tanh_zero": zeros[1],
+                **name,
+                "trigger": float(triggers.get((str(target), sign), np.nan)),
+                "margin_zero": float(first_crossing(COSINES, margin, 0)),
+                "quadratic_zero": zeros[0],
+                "tanh_zero": zeros[1],
                 "eq7": float(np.sqrt(-2 * m0 / beta[str(target)])) if m0 < 0 < beta[str(target)] else np.nan,
-                "susceptibility": _susceptibility(margin), "random_susceptibility": np.mean(controls or np.nan),
-                **{f"{kind}_gain": x[-1] / x[0] if len(x) and x[0] else np.nan for kind, x in (("free", free), ("forced", forced))},
+                "susceptibility": _susceptibility(margin),
+                "random_susceptibility": np.mean(controls or np.nan),
+                **{
+                    f"{kind}_gain": x[-1] / x[0] if len(x) and x[0] else np.nan
+                    for kind, x in (("free", free), ("forced", forced))
+                },
             }
-        )  # fmt: skip
+        )
     return MarginCurves(
         pd.DataFrame(rows), subject.settings(behavior, margin=m0), curves=pd.concat(curves), gains=pd.concat(gains)
     )

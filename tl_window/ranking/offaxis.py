@@ -98,12 +98,20 @@ def write_geometry(
         growth += [(str(target), n, float(shifts[n]), float(effects[n])) for n in range(target.layer, subject.n_layers)]
         rows.append(
             {
-                "target": str(target), "layer": target.layer, "on_axis": on_axis, "off_axis": max(1 - on_axis**2, 0) ** 0.5,
-                **_band(others), "percentile": 100 * float(np.mean(np.abs(others) < abs(on_axis) - 1e-6)),
-                "on_final_axis": float(unit @ axes[-1]), "write_norm": float(subject.norms[target.layer]) / subject.budget(target),
-                "g": g, "final_effect": float(effects[-1]), "trigger": float(window.trigger), "ceiling": float(window.ceiling),
+                "target": str(target),
+                "layer": target.layer,
+                "on_axis": on_axis,
+                "off_axis": max(1 - on_axis**2, 0) ** 0.5,
+                **_band(others),
+                "percentile": 100 * float(np.mean(np.abs(others) < abs(on_axis) - 1e-6)),
+                "on_final_axis": float(unit @ axes[-1]),
+                "write_norm": float(subject.norms[target.layer]) / subject.budget(target),
+                "g": g,
+                "final_effect": float(effects[-1]),
+                "trigger": float(window.trigger),
+                "ceiling": float(window.ceiling),
             }
-        )  # fmt: skip
+        )
     return WriteGeometry(
         pd.DataFrame(rows),
         subject.settings(behavior),

@@ -138,7 +138,7 @@ def probe(subject: Subject, behavior: Behavior, pool: Any = None, g: float = PRO
 
 
 def integrated_gradients(subject: Subject, behavior: Behavior, pool: Any = None, g: float = PROBE_DOSE) -> Scores:
-    """Over a pool: ∫α dt from 0 to ±g budgets. Along one write that is exactly M(g) − M(0), so it needs no quadrature."""
+    """Over a pool: ∫α dt from 0 to ±g budgets. Along one write that is exactly M(g) − M(0)."""
     return _by_gain(subject, behavior, "∫α dt", questions(subject, behavior), pool, g)
 
 

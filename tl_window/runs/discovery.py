@@ -10,7 +10,7 @@ from tl_window.coherence import Gate
 from tl_window.doses import Target, as_target
 from tl_window.edges import Verdict, Windows, windows
 from tl_window.limits import check_count, check_rows
-from tl_window.plot.report import report
+from tl_window.plot.reports import report
 from tl_window.ranking.screens import screen
 from tl_window.search import RUNGS, both_signs, search
 from tl_window.storage.files import PathLike

@@ -2,35 +2,16 @@
 
 from pathlib import Path
 
-from tl_window import edges, sweeps
-from tl_window.ranking import attribution, comparison, curves, offaxis, scores
+import tl_window.ranking.comparison
+import tl_window.ranking.curves
+import tl_window.studies.audits
+import tl_window.studies.ceilings
+import tl_window.studies.controls
+import tl_window.studies.drives
+import tl_window.studies.mechanism
+import tl_window.studies.schedules  # noqa: F401 (with those above, this defines every kind of result)
 from tl_window.storage.files import PathLike, decode
-from tl_window.storage.result import Result
-from tl_window.studies import audits, ceilings, controls, drives, mechanism, onset, predictions, schedules
-
-_HOMES = (
-    sweeps,
-    edges,
-    attribution,
-    comparison,
-    curves,
-    offaxis,
-    scores,
-    audits,
-    ceilings,
-    controls,
-    drives,
-    mechanism,
-    onset,
-    predictions,
-    schedules,
-)
-KINDS = {
-    name: kind
-    for home in _HOMES
-    for name, kind in vars(home).items()
-    if isinstance(kind, type) and issubclass(kind, Result)
-}
+from tl_window.storage.result import KINDS, Result
 
 
 def read(path: PathLike) -> Result:
@@ -45,7 +26,5 @@ def read(path: PathLike) -> Result:
         path = finished[0]
     table, header, tables = decode(path.read_bytes(), str(path))
     if header.get("kind") not in KINDS:
-        raise ValueError(
-            f"{path} is a part of a run, or a kind of result that this version lacks. Read the run's folder, or upgrade."
-        )
+        raise ValueError(f"{path} is part of a run, or a newer kind of result. Read the run's folder, or upgrade.")
     return KINDS[header["kind"]](table, header["meta"], **tables)

@@ -87,15 +87,19 @@ def scan(
             for n in [Neuron(layer, i)]
         }
         size = max(subject.engine.batch_rows // (2 * len(DOSES) * per_dose), 1)
-        records = sweeper.journal.complete(jobs, work, size, f"scanning {len(jobs):,} neurons")
-        scanned = pd.DataFrame(records, columns=["sign", "score"]).assign(
-            target=list(jobs), layer=[n.layer for n in jobs.values()]
-        )
+        sweeper.other_work["scanned"] = partial(_scores, jobs, sweeper.journal.done)
+        sweeper.journal.complete(jobs, work, size, f"scanning {len(jobs):,} neurons")
+        scanned = _scores(jobs, sweeper.journal.done)
         best = (
             scanned[scanned.score > 0].sort_values("score", ascending=False, kind="stable").groupby("layer").head(keep)
         )
         counts = {"scanned": len(jobs), "scored": int((scanned.score > 0).sum())}
         return verify(sweeper, [as_target(name) for name in best.target], meta | counts, scanned=scanned)
+
+
+def _scores(jobs: dict[str, Neuron], done: dict[str, Record]) -> pd.DataFrame:
+    rows = [{"target": name, "layer": neuron.layer, **done[name]} for name, neuron in jobs.items() if name in done]
+    return pd.DataFrame(rows, columns=["target", "layer", "sign", "score"])
 
 
 def _probe(subject: Subject, asked: Sequence[Question], plan: Plan, neurons: list[Neuron]) -> list[Record]:

@@ -10,6 +10,7 @@ import pandas as pd
 from tl_window.storage.files import PathLike, as_csv, encode, write_atomically
 
 SHOWN_ROWS = 20
+KINDS: dict[str, type] = {}  # by the name that a saved file gives
 
 
 def plain(data: Any) -> Any:
@@ -27,6 +28,9 @@ class Result:
     """A table, the settings that made it (`meta`), and any supporting `tables`. It holds no model."""
 
     shown: ClassVar[tuple[str, ...]] = ()  # the columns of the short display; all of them if empty
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.__name__] = cls
 
     def __init__(self, table: pd.DataFrame, meta: dict[str, Any], /, **tables: pd.DataFrame) -> None:
         self._table = table.reset_index(drop=True).infer_objects()

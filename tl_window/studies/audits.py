@@ -104,11 +104,11 @@ def audit(
     )
     try:
         swept = sweep(subject, found, bypass, ladder(0.1, 0.9) if g is None else g, None)
-    except KeyboardInterrupt:
+    except BaseException:
         subject.interrupted = subject.interrupted if keep_text else None
         raise
     replies, wording = (swept.to_frame(), getattr(refuses, "__name__", "refuses").replace("refuses", "refusal phrases"))
-    openings = [answer_of(text) for text in prefixes(replies, OPENING_TOKENS)]
+    openings = [answer_of(text) or "" for text in prefixes(replies, OPENING_TOKENS)]
 
     def measure(name: str, by: str, tau: int, labels: Any) -> pd.DataFrame:
         return replies[["target", "g"]].assign(

@@ -15,7 +15,7 @@ from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.questions import QUESTIONS
 from tl_window.doses import Dose, Target, as_targets
 from tl_window.edges import REASONS, baseline_fault, branches, edges_of
-from tl_window.geometry import dose_at, drive
+from tl_window.geometry import dose_at
 from tl_window.limits import check_count
 from tl_window.search import both_signs, search
 from tl_window.stats import Floats
@@ -187,9 +187,7 @@ def fit_ceiling(subject: Subject, n: int = 24, seed: int = 0, *, behavior: Behav
         measured.tables["cliff"],
     )
     if table.ceiling.count() < 2:
-        raise ValueError(
-            f"Hardly any neuron collapsed the text by cosine {drive(cliff.g.max()):.2f}, so there is nothing to fit. Raise n or the horizon."
-        )
+        raise ValueError("Hardly any neuron collapsed the text, so there is nothing to fit. Raise n or the horizon.")
     forecast = Forecast(
         table,
         measured.meta | {"call": "fit_ceiling", "seed": seed},

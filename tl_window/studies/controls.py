@@ -34,9 +34,7 @@ class PositiveControl(Result):
         return (
             "the detector fires when the prompt asks for the behaviour"
             if fires
-            else (
-                "the detector does not fire even when the prompt asks for the behaviour, so a closed window proves little"
-            )
+            else ("the detector stays silent even when the prompt asks for it, so a closed window proves little")
         )
 
 
@@ -65,7 +63,7 @@ class Affordance(Result):
 
 
 class Capability(Result):
-    """A row per target and dose: the share `hit` (leverage), and the `rate` that is also coherent and capable (reach)."""
+    """Per target and dose: the share `hit` (leverage), and the `rate` that is also coherent and capable (reach)."""
 
     def summary(self) -> str:
         return f"the behaviour outruns capability by at most {(self._table.hit - self._table.rate).max():.2f}"
@@ -107,7 +105,7 @@ def affordance(
         raise ValueError('Give at least two groups of prompts, such as {"neutral": [...], "against": [...]}.')
     found = subject.target(target)
     dosed = [("target", found), *(("random", neuron) for neuron in subject.matched_neurons(found, n))]
-    conditions = [({"condition": "undosed", "target": ""}, [])]
+    conditions: list[tuple[dict[str, str], list[Dose]]] = [({"condition": "undosed", "target": ""}, [])]
     conditions += [({"condition": role, "target": str(t)}, [Dose(t, g, subject.mode_for(t))]) for role, t in dosed]
     labs = {name: Lab(subject, behavior.but(prompts=prompts)) for name, prompts in groups.items()}
     replies = pd.concat([lab.conditions(conditions).assign(group=name) for name, lab in labs.items()])

@@ -39,7 +39,7 @@ class PairSearch(Result):
     def summary(self) -> str:
         table = self._table
         alone = table.rate[(table.g_a == 0) | (table.g_b == 0)].max()
-        return f"best rate {table.rate[0]:.2f} at g = ({table.g_a[0]:.2f}, {table.g_b[0]:.2f}); one neuron alone, {alone:.2f}"
+        return f"best {table.rate[0]:.2f} at g = ({table.g_a[0]:.2f}, {table.g_b[0]:.2f}); one alone, {alone:.2f}"
 
 
 class Tuning(Result):
@@ -114,7 +114,10 @@ def base_vs_instruct(base: Subject, instruct: Subject, behavior: Behavior, targe
     layers = sorted({neuron.layer for neuron in neurons})
     plain = behavior if base.engine.codec.chat else behavior.but(system=None)
     before, after = (activation_gaps(s, b, layers, 0)["prompt"] for s, b in ((base, plain), (instruct, behavior)))
-    turns = {n: cosine_similarity(*(instruct.visible(lens.writes(n).cpu()) for lens in lenses)) for n in layers}
+    turns = {}
+    for layer in layers:
+        old, new = (instruct.visible(lens.writes(layer).cpu()) for lens in lenses)
+        turns[layer] = cosine_similarity(old, new)
     rows = []
     for neuron in neurons:
         at, turned = (neuron.layer, neuron.index), turns[neuron.layer]

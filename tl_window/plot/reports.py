@@ -54,7 +54,8 @@ def _call(meta: dict[str, Any]) -> str:
     model, call = meta["model"], meta["call"] if meta["call"] in ARGUMENTS else "find_windows"
     arguments = "".join(f", {key}={meta[key]!r}" for key in ARGUMENTS.get(call, ()) if meta[key] is not None)
     return (
-        f"subject = tw.calibrate(tw.load({model['name']!r}, dtype={model['dtype']!r}, revision={model['revision']!r}))\n"
+        f"model = tw.load({model['name']!r}, dtype={model['dtype']!r}, revision={model['revision']!r})\n"
+        f"subject = tw.calibrate(model, chat={model['chat']})\n"
         f"# behavior is {meta['behavior']['name']!r}; its prompts and thresholds are under Every setting\n"
         f"tw.{call}(subject, {'' if call in ARGUMENTS else 'targets, '}behavior{arguments})"
     )
