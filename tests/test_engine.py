@@ -7,8 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tiny import PROMPTS
 
 import tl_window as tw

@@ -111,6 +111,11 @@ def test_the_gradient_misses_a_silent_gate_that_curvature_and_the_filter_find(pl
     assert race.funnel.query("ranker == 'mine'").set_index("outcome").neurons.to_dict() == {"inert": 1, "open": 1}
 
 
+def test_a_small_model_needs_no_contrast_for_curvature_or_the_filter(planted):
+    table = tw.compare(planted, shouting(contrast=None), k=2).to_frame().set_index("ranker")
+    assert table.controllers[["gradient", "curvature", "causal_filter"]].tolist() == [0, 1, 1]
+
+
 def test_a_ranker_that_cannot_run_is_listed_with_its_reason(planted):
     table = tw.compare(planted, shouting(margin=None), k=2).to_frame().set_index("ranker")
     assert (

@@ -16,9 +16,9 @@ import pandas as pd
 import psutil
 import pyarrow.parquet as pq
 import pytest
+import tiny
 from filelock import FileLock
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tiny import GATE, shouting
 
 import tl_window as tw
@@ -186,6 +186,12 @@ def test_a_scan_with_no_survivor_still_writes_its_files(planted, tmp_path):
         and len(tw.read(tmp_path)) == 0
         and (tmp_path / "report.html").exists()
     )
+
+
+def test_a_scan_for_a_behaviour_that_is_already_present_tries_no_neuron(planted):
+    before = planted.engine.passes["rollout"]
+    assert "already shows" in repr(tw.scan(planted, shouting(detect=lambda prompt, reply: True)))
+    assert planted.engine.passes["rollout"] - before == 12
 
 
 def scan_command(folder, out, processes=0):

@@ -101,8 +101,7 @@ def bridge(model, words=None):
 
 def hooked(model, folder):
     """A HookedTransformer with a transformers model's weights."""
-    from transformer_lens import HookedTransformer, HookedTransformerConfig
-    from transformer_lens import loading_from_pretrained as loading
+    from transformer_lens import HookedTransformer, HookedTransformerConfig, loading_from_pretrained as loading
 
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)

@@ -1,6 +1,8 @@
 """The `tl-window` command. It imports the heavy libraries only once there is work to do."""
 
+import io
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -149,6 +151,8 @@ def _run(
 
     from tl_window.storage.team import launched
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if launched() and out is None:
             raise ValueError("Under torchrun, give --out: the processes merge their work there.")

@@ -25,8 +25,10 @@ def as_prompt(prompt: object, where: str) -> Prompt:
 
 
 def as_prompts(prompts: object, what: str = "prompts") -> list[Prompt]:
-    """One text or many prompts as a checked list."""
+    """One prompt or many as a checked list."""
     many = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
+    if many and all(map(_is_message, many)):  # one conversation
+        many = [many]
     if not many:
         raise ValueError(f"There are no {what}. Pass at least one.")
     if len(many) > MAX_PROMPTS:

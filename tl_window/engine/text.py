@@ -76,7 +76,7 @@ class Codec:
 
         sources = [self.tokenizer, getattr(self._lens.wrapped, "generation_config", None)]
         if self._lens.wrapped is None:  # a HookedTransformer keeps no generation config
-            with suppress(OSError):
+            with suppress(OSError, ValueError):
                 sources.append(GenerationConfig.from_pretrained(self.tokenizer.name_or_path, local_files_only=True))
         named = [getattr(source, "eos_token_id", None) for source in sources]
         ends = {end for ids in named for end in (ids if isinstance(ids, list | tuple) else [ids]) if end is not None}

@@ -112,7 +112,7 @@ def pins(result: PinLanding, *, ax: Axes | None = None) -> Figure:
 def rates(result: Any, *, ax: Axes | None = None) -> Figure:
     """A bar with its 95% interval for each condition of a release, control, stack or ablation."""
     table = result.to_frame()
-    column = next(column for column in ("rate", "peak", "coherent") if column in table)
+    column = next(column for column in ("coherent", "rate", "peak") if f"{column}_low" in table)
     keys = [key for key in ("group", "condition", "k", "added", "target") if key in table]
     labels = [
         literal(", ".join(f"K = {v}" if k == "k" else str(v) for k, v in row.items() if v != ""))

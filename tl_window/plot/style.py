@@ -79,10 +79,19 @@ def series(i: int) -> dict[str, Any]:
     return {"color": COLOURS[i % len(COLOURS)], "marker": MARKERS[i % len(MARKERS)]}
 
 
-def curve(ax: Axes, x: Any, table: Any, column: str = "rate", **style: Any) -> None:
-    """A column of rates as a line, with its interval as a band."""
-    ax.plot(x, table[column], **{"markersize": 3.5, "linewidth": 1.6, **style})
-    ax.fill_between(x, table[f"{column}_low"], table[f"{column}_high"], color=style["color"], alpha=0.15, linewidth=0)
+def curve(ax: Axes, x: Any, table: Any, **style: Any) -> None:
+    """A table's `rate` as a line with its interval. A point that a search only scouted is hollow, and has none."""
+    whole = table.n == table.n.max()
+    ax.plot(x, table.rate, **{"markersize": 3.5, "linewidth": 1.6, **style})
+    ax.vlines(x[whole], table.rate_low[whole], table.rate_high[whole], color=style["color"], alpha=0.3, linewidth=1.2)
+    if not whole.all():
+        hollow: dict[str, Any] = style | {
+            "linestyle": "",
+            "markersize": 3.5,
+            "markerfacecolor": "white",
+            "label": "on fewer prompts",
+        }
+        ax.plot(x[~whole], table.rate[~whole], **hollow)
 
 
 def whiskers(table: Any, column: str) -> Any:

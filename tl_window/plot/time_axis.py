@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from tl_window.plot.style import COSINE, SHARE, name, panels, whiskers
 from tl_window.plot.windows import chosen
@@ -19,6 +20,9 @@ def heatmap(ax: Axes, table: pd.DataFrame, x: str, y: str) -> None:
     """A table's `rate` over two of its columns."""
     grid = table.pivot_table(index=y, columns=x, values="rate")
     mesh = ax.pcolormesh(grid.columns, grid.index, grid, cmap="cividis", vmin=0, vmax=1, shading="nearest")
+    for axis, column in ((ax.xaxis, x), (ax.yaxis, y)):
+        if pd.api.types.is_integer_dtype(table[column]):
+            axis.set_major_locator(MaxNLocator(8, integer=True))
     ax.figure.colorbar(mesh, ax=ax).set_label(f"control C: {SHARE}", fontsize=9)
 
 

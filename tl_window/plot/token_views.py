@@ -32,6 +32,7 @@ class TokenView:
     title: str
     lines: list[Line]
     limit: float  # the value at full colour
+    key: str = "orange is positive and blue negative; hover for a value"
 
     def _repr_html_(self) -> str:
         # circuitsvis's own renderer asks the network where to load from, and does not escape tokens.
@@ -148,4 +149,4 @@ def _ladder(result: Sweep | Windows, target: Any, prompt: Any) -> TokenView:
         )
         for row in with_states(rows[rows.prompt_index == number].sort_values("g")).itertuples()
     ]
-    return TokenView(f"{name} on: {text_of(prompts[number])}", lines, 1.0)
+    return TokenView(f"{name} on: {text_of(prompts[number])}", lines, 1.0, "orange is controlled and blue collapsed")

@@ -42,8 +42,10 @@ def window(result: Sweep | Windows, targets: Any = None, *, ax: Axes | None = No
         for row in edges:
             _edges(axis, row)
         axis.axhline(sweep.meta["behavior"]["level"], color=GREY, linewidth=0.7, linestyle=":")
-        axis.set_ylim(-0.03, 1.03)
-        verdicts = ", ".join(f"{'+' if row.sign > 0 else '−'}v {row.verdict}" for row in reversed(edges))
+        axis.set(xlim=(-1, 1), ylim=(-0.03, 1.05), xticks=[-1, -0.5, 0, 0.5, 1])
+        verdicts = ", ".join(
+            f"{'+' if row.sign > 0 else '−'}v {row.verdict}" for row in sorted(edges, key=lambda row: row.sign)
+        )
         name(axis, f"{target}:  {verdicts}" if verdicts else target, f"{COSINE} ({own[0].coordinate})", SHARE)
     legend(axes, ax is None)
     return figure

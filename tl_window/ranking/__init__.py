@@ -1,1 +1,5 @@
 """Ways to rank neurons, and the causal test of each ranking."""
+
+from tl_window.ranking import rankers
+
+__all__ = ["rankers"]

@@ -88,7 +88,7 @@ def compare(
     `rankers` is a list of names from `tw.rankers` and functions, a dict of them by label, or `"all"`. A function
     takes (subject, behavior) and gives `Scores`, a `[layer d_mlp]` tensor, or a list of neurons, best first.
     `known` names controllers that you know of. `pool` is for the rankers that need one; by default the causal
-    filter takes the screen's top 2k and the others its top 64.
+    filter takes the screen's top 2k (at least 8) and the others its top 64.
     """
     check_count("k", k)
     behavior.need("detect")
@@ -102,8 +102,9 @@ def compare(
 
     rows, rankings = [], {}
     for name, ranker in entrants.items():
-        if ranker in POOLED and (pool or (ranker is causal_filter and behavior.contrast)):
-            ranker = partial(ranker, pool=pool or 2 * k)
+        if ranker in POOLED:
+            own_pool = max(2 * k, 8) if ranker is causal_filter else None
+            ranker = partial(ranker, pool=pool or own_pool)
         before, began, reason = dict(subject.engine.passes), time.perf_counter(), ""
         try:
             rankings[name] = _as_scores(subject, ranker(subject, behavior))

@@ -49,9 +49,10 @@ def _gaps(subject: Subject, behavior: Behavior) -> Grid:
 
 def pool_of(subject: Subject, behavior: Behavior, pool: Any) -> list[Neuron]:
     """The neurons that a `pool` argument stands for."""
-    if pool is None and sum(subject.engine.lens.widths) <= SMALL_MODEL:
+    counted = isinstance(pool, int) and pool > 0
+    if sum(subject.engine.lens.widths) <= SMALL_MODEL and (pool is None or (counted and behavior.contrast is None)):
         return leverage(subject, behavior).top(SMALL_MODEL)
-    if pool is None or (isinstance(pool, int) and pool > 0):
+    if pool is None or counted:
         return screen(subject, behavior).top(pool or POOL)
     given = pool if isinstance(pool, int | str | Neuron) else list(pool)
     if not given:

@@ -8,7 +8,7 @@ import pandas as pd
 from tl_window.behaviors.behavior import Behavior, GroupDetector, detect_all
 from tl_window.coherence import Gate
 from tl_window.doses import Dose, Neuron, as_target
-from tl_window.edges import REASONS, Windows, baseline_fault
+from tl_window.edges import Windows, baseline_fault
 from tl_window.geometry import dose_at
 from tl_window.limits import check_count, check_rows
 from tl_window.ranking.margins import Question, questions
@@ -61,12 +61,15 @@ def scan(
     per_dose = len(behavior.prompts) if isinstance(behavior.detect, GroupDetector) else PROMPTS_PER_DOSE
     check_rows(2 * len(DOSES) * per_dose * sum(len(numbers or range(widths[layer])) for layer in band))
 
+    everyone = [Neuron(layer, index) for layer in band for index in numbers or range(widths[layer])]
+    writing = {layer: subject.budgets(layer).isfinite().tolist() for layer in band}
+    jobs = {str(neuron): neuron for neuron in everyone if writing[neuron.layer][neuron.index]}
     lab = Lab(subject, behavior, gate, give_up=True)
     meta = lab.settings("scan", layers=band, neurons=numbers, keep=keep, probe=probe, controls=controls)
     with sweeping(lab, meta, out) as sweeper:
         baseline = sweeper.undosed()
-        if fault := baseline_fault(baseline, behavior.level, subject.criteria):
-            raise ValueError(f"There is nothing to scan for. {REASONS[fault]}")
+        if baseline_fault(baseline, behavior.level, subject.criteria):  # no neuron need be tried: the verdict says why
+            return verify(sweeper, list(jobs.values())[:1], meta)
         hit = set(baseline.prompt_index[controlled(baseline)])
         order = sorted(prompt_order(len(lab.ids), 0, subject.criteria.seed), key=hit.__contains__)
         cosines = [min(behavior.expected_trigger * multiple, 0.8) for multiple in DOSES]
@@ -78,14 +81,6 @@ def scan(
             partial(_probe, subject, asked, plan) if probe else partial(_roll_out, lab, plan, hit)
         )
 
-        writing = {layer: subject.budgets(layer).isfinite().tolist() for layer in band}
-        jobs = {
-            str(n): n
-            for layer in band
-            for i in numbers or range(widths[layer])
-            if writing[layer][i]
-            for n in [Neuron(layer, i)]
-        }
         size = max(subject.engine.batch_rows // (2 * len(DOSES) * per_dose), 1)
         sweeper.other_work["scanned"] = partial(_scores, jobs, sweeper.journal.done)
         sweeper.journal.complete(jobs, work, size, f"scanning {len(jobs):,} neurons")
