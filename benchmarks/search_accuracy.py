@@ -20,6 +20,7 @@ CASES = [
     (MEDIUM, "numbered_list", ["L24/F1829", "L27/F2048"], 0, 0),
     (SMALL, "operator", [], 12, 6),
     (SMALL, "numbered_list", [], 10, 6),
+    (MEDIUM, "language:zh", ["L4/F2262", "L6/F2275"], 0, 0),
 ]
 
 

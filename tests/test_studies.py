@@ -58,7 +58,7 @@ def test_the_forecast_finds_the_planted_collapse_dose(planted, tmp_path):
     forecast.save(tmp_path / "f")
     assert tw.read(tmp_path / "f").predict(GATE, 1, subject=planted) == forecast.predict(GATE, 1)
     with pytest.warns(UserWarning, match="depth alone"):
-        assert tw.read(tmp_path / "f").predict(GATE, 1) == pytest.approx(forecast.by_depth(0))
+        assert tw.read(tmp_path / "f").predict(GATE, 1) == pytest.approx(forecast.by_depth(0)[0])
 
 
 def test_the_drive_is_exact_on_orthogonal_writes_and_a_pin_is_placed_in_the_window(planted, shouted):

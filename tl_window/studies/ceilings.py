@@ -1,14 +1,13 @@
 """The collapse ceiling: measure it on random neurons, and forecast it for any other."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.polynomial import polynomial
 from numpy.typing import ArrayLike
 
 from tl_window.behaviors.behavior import Behavior
@@ -20,14 +19,23 @@ from tl_window.limits import check_count
 from tl_window.search import both_signs, search
 from tl_window.stats import Floats
 from tl_window.storage.result import Result
-from tl_window.studies.predictions import Predictions, committed
+from tl_window.studies.predictions import Predictions
 from tl_window.subject import Subject
 from tl_window.sweeps import sweeping
 from tl_window.trials import Lab
 
 PROBE_COSINES = (0.3, 0.45, 0.6, 0.75)
 PROBE_REPLIES = 4
-DEGREES = {"disruption": 1, "depth": 2}  # the two forecasts, each a polynomial in one feature
+# Each forecast is a constant plus multiples of these terms.
+TERMS: dict[str, Callable[[pd.DataFrame], list[Any]]] = {
+    "disruption": lambda rows: [rows.disruption, rows.depth],
+    "depth": lambda rows: [rows.depth, rows.depth**2],
+    "constant": lambda rows: [],
+}
+
+
+def _design(rows: pd.DataFrame, by: str) -> Floats:
+    return np.column_stack([np.ones(len(rows)), *TERMS[by](rows)])
 
 
 class Ceilings(Result):
@@ -90,7 +98,7 @@ def disruption(subject: Subject, wanted: Sequence[tuple[Target, int]]) -> Floats
 class Forecast(Ceilings):
     """The ceilings of random neurons, and the forecast that is fitted to them.
 
-    The forecast is a line in a target's `disruption`, which takes a pass of the model. The model is never saved,
+    The forecast is linear in a target's depth and its `disruption`, which takes a pass of the model. The model is never saved,
     so a forecast that was read from a file needs `subject=` for that, and otherwise goes by depth alone.
     """
 
@@ -116,25 +124,27 @@ class Forecast(Ceilings):
             "r2": float(1 - ((raw - self.m_star * table.budget) ** 2).sum() / ((raw - raw.mean()) ** 2).sum()),
             "depth_slope": float(table.m.cov(table.depth) / table.depth.var()) if table.depth.nunique() > 1 else np.nan,
             "participation_ratio": float(np.median(self.meta["calibration"]["participation_ratios"])),
-            **{f"mae_by_{feature}": float(np.abs(self._fit(feature, n)[1]).mean()) for feature, n in DEGREES.items()},
-            "mae_by_constant": float(np.abs(self._fit("depth", 0)[1]).mean()),
+            **{f"mae_by_{by}": float(np.abs(self._fit(by)[1]).mean()) for by in TERMS},
         }
 
     def summary(self) -> str:
         text = "m* = {m_star:.2f}, spread {spread:.2f}, R² {r2:.2f}; leave-one-out MAE {mae_by_disruption:.3f}"
         return (text + ", by depth {mae_by_depth:.3f}, by a constant {mae_by_constant:.3f}").format(**self.statistics)
 
-    def _fit(self, feature: str, degree: int) -> tuple[Floats, Floats]:
+    def _fit(self, by: str) -> tuple[Floats, Floats]:
         """Least-squares coefficients, and each neuron's errors when it is left out of the fit."""
         table = self._table.assign(y=self._table.ceiling.fillna(self._table.ceiling_above)).dropna(subset="y")
-        x, y = polynomial.polyvander(table[feature].to_numpy(), degree), table.y.to_numpy()
+        x, y = _design(table, by), table.y.to_numpy()
         left_out = [(table.target == target).to_numpy() for target in table.target.unique()]
         errors = [y[out] - x[out] @ np.linalg.lstsq(x[~out], y[~out], rcond=None)[0] for out in left_out]
         return np.linalg.lstsq(x, y, rcond=None)[0], np.concatenate(errors)
 
-    def by_depth(self, depth: ArrayLike) -> Any:
-        """The ceiling that depth alone predicts."""
-        return polynomial.polyval(np.asarray(depth), self._fit("depth", DEGREES["depth"])[0]).clip(0, 1)
+    def _ceilings(self, rows: pd.DataFrame, by: str) -> Floats:
+        return (_design(rows, by) @ self._fit(by)[0]).clip(0, 1)
+
+    def by_depth(self, depths: ArrayLike) -> Floats:
+        """The ceilings that depth alone predicts."""
+        return self._ceilings(pd.DataFrame({"depth": np.ravel(depths)}), "depth")
 
     def commit(
         self,
@@ -153,24 +163,21 @@ class Forecast(Ceilings):
         table = pd.DataFrame(
             [(str(t), sign, t.layer / layers) for t, sign in wanted], columns=["target", "sign", "depth"]
         )
-        feature = "disruption" if subject else "depth"
         if subject:
-            table[feature] = disruption(subject, wanted)
+            table["disruption"] = disruption(subject, wanted)
         else:
-            warnings.warn(
-                "This forecast has no model, so it goes by depth alone. Pass subject= for a better one.", stacklevel=2
-            )
-        coefficients, errors = self._fit(feature, DEGREES[feature])
-        predicted = polynomial.polyval(table[feature].to_numpy(), coefficients)
-        half = np.quantile(np.abs(errors), self.meta["criteria"]["confidence"], method="higher")
-        forecasts = {"predicted": predicted, "predicted_low": predicted - half, "predicted_high": predicted + half}
-        forecasts |= {
-            "by_depth": self.by_depth(table.depth),
-            "by_constant": np.full(len(table), self._fit("depth", 0)[0][0]),
-        }
-        return committed(
-            table.assign(**{name: x.clip(0, 1) for name, x in forecasts.items()}), self.meta, expected_trigger
+            warnings.warn("This forecast has no model, so it goes by depth alone. Pass subject=.", stacklevel=2)
+        by = "disruption" if subject else "depth"
+        half = np.quantile(np.abs(self._fit(by)[1]), self.meta["criteria"]["confidence"], method="higher")
+        predicted = self._ceilings(table, by)
+        table = table.assign(
+            predicted=predicted,
+            predicted_low=(predicted - half).clip(0, 1),
+            predicted_high=(predicted + half).clip(0, 1),
+            predicted_open=expected_trigger < predicted,  # the paper's rule
+            **{f"by_{simpler}": self._ceilings(table, simpler) for simpler in ("depth", "constant")},
         )
+        return Predictions(table, self.meta | {"expected_trigger": expected_trigger})
 
     def predict(self, target: object, sign: int = 1, *, subject: Subject | None = None) -> float:
         """One branch's ceiling, as a nominal cosine. `commit` gives many at once, with intervals."""

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from tl_window.edges import UNMEASURED, Verdict
 from tl_window.stats import mean_interval
@@ -68,10 +67,3 @@ class Predictions(Result):
             "verdicts" in errors
         )
         return ("ceiling MAE {mae:.3f} ({mae_low:.3f} to {mae_high:.3f})" + verdicts).format(**errors)
-
-
-def committed(rows: pd.DataFrame, meta: dict[str, Any], expected_trigger: float) -> Predictions:
-    """The paper's rule: a window is predicted open when the class's trigger lies under the predicted ceiling."""
-    return Predictions(
-        rows.assign(predicted_open=expected_trigger < rows.predicted), meta | {"expected_trigger": expected_trigger}
-    )
