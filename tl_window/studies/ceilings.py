@@ -98,8 +98,8 @@ def disruption(subject: Subject, wanted: Sequence[tuple[Target, int]]) -> Floats
 class Forecast(Ceilings):
     """The ceilings of random neurons, and the forecast that is fitted to them.
 
-    The forecast is linear in a target's depth and its `disruption`, which takes a pass of the model. The model is never saved,
-    so a forecast that was read from a file needs `subject=` for that, and otherwise goes by depth alone.
+    The forecast is linear in a target's depth and its `disruption`, which takes a pass of the model. The model is
+    never saved, so a forecast that was read from a file needs `subject=` for that, or else goes by depth alone.
     """
 
     subject: Subject | None = None
