@@ -1,6 +1,6 @@
 """Find windows while running only the replies that decide an edge."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
@@ -20,6 +20,7 @@ from tl_window.subject import Subject
 from tl_window.sweeps import Cell, Sweeper, checked_targets, name_targets, sweeping
 from tl_window.trials import Lab, controlled
 
+Side = tuple[Target, int]  # a branch, as its target and sign
 RUNGS = [g for g in ladder() if g > 0]
 SCOUTS = 3  # prompts that try a rung first; each rung takes the next three
 FIRST_CLIMB, CLIMB = 9, 3  # rungs added in the first round, and in each after it
@@ -95,8 +96,13 @@ def prompt_order(prompts: int, rung: int, seed: int) -> list[int]:
     return np.roll(np.random.default_rng(seed).permutation(prompts), -rung * SCOUTS).tolist()
 
 
-def search(sweeper: Sweeper, wanted: Iterable[tuple[Target, int]]) -> None:
-    """Measure what is needed to place the edges of each (target, sign), all of them in the same batches."""
+def search(
+    sweeper: Sweeper, wanted: Iterable[Side], when_open: Callable[[Side], Iterable[Side]] = lambda side: ()
+) -> None:
+    """Measure what is needed to place the edges of each (target, sign), all of them in the same batches.
+
+    `when_open` names more branches to take up as soon as one looks open, so that they share its last rounds.
+    """
     behavior, criteria = sweeper.lab.behavior, sweeper.lab.subject.criteria
     n, detect = len(behavior.prompts), behavior.detect
     baseline = sweeper.undosed()
@@ -108,9 +114,13 @@ def search(sweeper: Sweeper, wanted: Iterable[tuple[Target, int]]) -> None:
     scouts = n if isinstance(detect, GroupDetector) else min(n, scouts)
     policy = Policy(n, scouts, behavior.level, frozenset(baseline.prompt_index[controlled(baseline)]), criteria)
     orders = [prompt_order(n, rung, criteria.seed) for rung in range(len(RUNGS))]
-    live: dict[tuple[Target, int], list[Rung]] = {branch: [] for branch in wanted}
+    live: dict[Side, list[Rung]] = {side: [] for side in wanted}
+    unopened = list(live)
 
     for number in count(1):
+        for side in [s for s in unopened if any(len(rung.controlled) >= behavior.level * n for rung in live[s])]:
+            unopened.remove(side)
+            live = {follower: [] for follower in when_open(side)} | live
         jobs = []
         for (target, sign), rungs in live.items():
             for i, total in sorted(policy.wanted(rungs).items()):
@@ -130,7 +140,7 @@ def search(sweeper: Sweeper, wanted: Iterable[tuple[Target, int]]) -> None:
                 rung.controlled |= {p for p, hit in zip(run, hits, strict=True) if hit and rung.coherent[p]}
 
 
-def both_signs(targets: Iterable[Target]) -> list[tuple[Target, int]]:
+def both_signs(targets: Iterable[Target]) -> list[Side]:
     return [(target, sign) for target in targets for sign in (1, -1)]
 
 

@@ -188,8 +188,8 @@ def sweep(
 ) -> Sweep:
     """Every prompt's reply under each target at each signed dose in `g`, in budgets; by default `tw.ladder()`.
 
-    `mode` and `start` are as for `Dose`, except that dose 0 is always the undosed model; `mode=None` picks
-    as `find_windows` does. With `out`, work is kept in that folder as it is done, and the same call resumes it.
+    `mode` and `start` are as for `Dose`, except that dose 0 is always the undosed model; `mode=None` picks as
+    `find_windows` does. With `out`, work is kept in that folder as it is done, and the same call resumes it.
     """
     found = checked_targets(subject, targets, mode, start)
     doses = sorted({float(dose) + 0.0 for dose in np.ravel(ladder() if g is None else g)})

@@ -12,7 +12,7 @@ from tl_window.edges import Verdict, Windows, windows
 from tl_window.limits import check_count, check_rows
 from tl_window.plot.reports import report
 from tl_window.ranking.screens import screen
-from tl_window.search import RUNGS, both_signs, search
+from tl_window.search import RUNGS, Side, both_signs, search
 from tl_window.storage.files import PathLike
 from tl_window.subject import Subject
 from tl_window.sweeps import Sweeper, sweeping
@@ -57,18 +57,18 @@ def discover(
 def verify(sweeper: Sweeper, candidates: Sequence[Target], meta: dict[str, Any], **tables: pd.DataFrame) -> Windows:
     """Find the candidates' windows, run controls for the open ones, and write the run's files."""
     subject, n = sweeper.lab.subject, meta["controls"]
-    search(sweeper, both_signs(candidates))
+
+    def controls_for(side: Side) -> list[Side]:
+        return [(neuron, side[1]) for neuron in subject.matched_neurons(side[0], n, candidates)] if n else []
+
+    search(sweeper, both_signs(candidates), when_open=controls_for)
     found = windows(sweeper.result(candidates, meta)).ranked()
     table = found.to_frame()
     table["candidate"] = table.target.map({str(target): i for i, target in enumerate(candidates, 1)})
 
     opened = table[table.verdict == Verdict.OPEN].itertuples() if n else ()
-    matched = {
-        row.Index: [(neuron, row.sign) for neuron in subject.matched_neurons(row.target, n, candidates)]
-        for row in opened
-    }
-    wanted = list(dict.fromkeys(branch for own in matched.values() for branch in own))
-    search(sweeper, wanted)
+    matched = {row.Index: controls_for((as_target(row.target), row.sign)) for row in opened}
+    wanted = [side for own in matched.values() for side in own]
     controls = windows(sweeper.result(list(dict.fromkeys(neuron for neuron, _ in wanted)), meta)).to_frame()
     opens = {(row.target, row.sign) for row in controls.itertuples() if row.verdict == Verdict.OPEN}
     table["controls"] = pd.Series({i: len(own) for i, own in matched.items()}, dtype="Int64")

@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.questions import QUESTIONS
-from tl_window.doses import Dose, Target, as_targets
+from tl_window.doses import Dose, as_targets
 from tl_window.edges import REASONS, baseline_fault, branches, edges_of
 from tl_window.geometry import dose_at
 from tl_window.limits import check_count
-from tl_window.search import both_signs, search
+from tl_window.search import Side, both_signs, search
 from tl_window.stats import Floats
 from tl_window.storage.result import Result
 from tl_window.studies.predictions import Predictions
@@ -75,7 +75,7 @@ def find_ceilings(subject: Subject, targets: object, behavior: Behavior | None =
     return Ceilings(pd.DataFrame(rows), meta, cliff=pd.concat(cliffs))
 
 
-def disruption(subject: Subject, wanted: Sequence[tuple[Target, int]]) -> Floats:
+def disruption(subject: Subject, wanted: Sequence[Side]) -> Floats:
     """Per (target, sign): the share of the model's own generic tokens that it would change under a few doses.
 
     It is one teacher-forced pass and no generation.
