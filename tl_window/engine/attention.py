@@ -1,16 +1,29 @@
 """Causal attention for a flat list of nodes, over a pool of keys and values that rows share."""
 
+import warnings
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from einops import rearrange, repeat
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
 from tl_window.engine.trie import Nodes
 
 LANE_WIDTH = 64
-GATHER_BYTES = {"cpu": 6 * 2**20}  # small enough to stay in the processor's cache
+GATHER_BYTES = {"cpu": 2 * 2**20}  # small enough to stay in the processor's cache
+
+
+class _Links(NamedTuple):
+    """Which of the pool's vectors each query (one head of one node) attends to."""
+
+    keys: Int[Tensor, "query key"]
+    bias: Float[Tensor, "query key"]  # −inf where a key is not seen
+    pattern: Tensor  # the keys that are seen, as a sparse matrix
+    place: Int[Tensor, "query_key"]  # where each key stands among the pattern's values
 
 
 class Lanes:
@@ -28,21 +41,16 @@ class Lanes:
         queries = np.minimum(heads[:, None] + np.arange(width), tails[:, None])
         history = np.arange(position.max() + 1)
         # Past a lane's end, repeat its last key: a masked NaN from another row would still spread.
-        keys = nodes.slots[row[heads, None], np.minimum(history, position[tails, None])]
+        self._slots = nodes.slots[row[heads, None], np.minimum(history, position[tails, None])]
+        self._position = position[queries]
         back = ((column == 0).cumsum() - 1) * width + column
 
-        self.width = width
-        self.queries, self.keys, self.back, self._position = (
-            torch.from_numpy(array).to(device, non_blocking=True) for array in (queries, keys, back, position[queries])
+        self._width = width
+        self._queries, self._keys, self._back = (
+            torch.from_numpy(array).to(device, non_blocking=True) for array in (queries.ravel(), self._slots, back)
         )
         self._masks: dict[tuple[int | None, int], Tensor] = {}
-
-    def _mask(self, window: int | None, group: int) -> Bool[Tensor, "lane 1 query key"]:
-        if (window, group) not in self._masks:
-            age = self._position[..., None] - torch.arange(self.keys.shape[1], device=self.keys.device)
-            seen = (age >= 0) & (age < window) if window else age >= 0
-            self._masks[window, group] = repeat(seen, "lane query key -> lane 1 (query g) key", g=group)
-        return self._masks[window, group]
+        self._links: dict[tuple[int | None, int, torch.Size], _Links] = {}
 
     def attend(
         self,
@@ -52,21 +60,76 @@ class Lanes:
         window: int | None,
         softcap: float | None,
     ) -> Float[Tensor, "node head d_head"]:
-        """Each node's attention output. Query heads that share a key head are run as extra queries."""
+        """Each node's attention output."""
+        # With one query to a lane, copying a history costs more than using it. Torch can leave it in place, but
+        # only in fp32, and on a GPU that is unmeasured.
+        in_place = self._width == 1 and q.is_cpu and q.dtype == torch.float32 and not torch.is_grad_enabled()
+        return (self._in_place if in_place else self._gathered)(q, pool, scale, window, softcap)
+
+    def _seen(self, window: int | None) -> NDArray[np.bool_]:
+        """`[lane query key]`: the keys that each query may see."""
+        age = self._position[..., None] - np.arange(self._slots.shape[1])
+        return (age >= 0) & (age < window) if window else age >= 0
+
+    def _gathered(
+        self, q: Tensor, pool: Tensor, scale: float, window: int | None, softcap: float | None
+    ) -> Float[Tensor, "node head d_head"]:
+        """Copy each lane's history out of the pool. Query heads that share a key head run as extra queries."""
         group = q.shape[1] // pool.shape[2]
-        laid = q[:, None] if self.width == 1 else q[self.queries]
-        laid = rearrange(laid, "lane query (kv g) d -> lane kv (query g) d", g=group)
-        lane_bytes = self.keys.shape[1] * pool.stride(0) * pool.element_size()
+        if (window, group) not in self._masks:
+            seen = torch.from_numpy(self._seen(window)).to(q.device, non_blocking=True)
+            self._masks[window, group] = repeat(seen, "lane query key -> lane 1 (query g) key", g=group)
+        laid = q if self._width == 1 else q.index_select(0, self._queries)
+        laid = rearrange(laid, "(lane query) (kv g) d -> lane kv (query g) d", g=group, query=self._width)
+        lane_bytes = self._keys.shape[1] * pool.stride(0) * pool.element_size()
         most = max(1, GATHER_BYTES.get(q.device.type, 2**28) // lane_bytes)
         outputs = []
         for queries, slots, mask in zip(
-            *(x.split(most) for x in (laid, self.keys, self._mask(window, group))), strict=True
+            *(x.split(most) for x in (laid, self._keys, self._masks[window, group])), strict=True
         ):
             history = pool.index_select(0, slots.flatten())
             k, v = rearrange(history, "(lane key) two kv d -> two lane kv key d", lane=len(slots))
             outputs.append(_attention(queries, k, v, mask, scale, softcap))
         z = rearrange(torch.cat(outputs), "lane kv (query g) d -> (lane query) (kv g) d", g=group)
-        return z if self.width == 1 else z[self.back]
+        return z if self._width == 1 else z.index_select(0, self._back)
+
+    def _in_place(
+        self, q: Tensor, pool: Tensor, scale: float, window: int | None, softcap: float | None
+    ) -> Float[Tensor, "node head d_head"]:
+        """The scores are some entries of one product with the whole pool, and the output is a weighted lookup."""
+        kind = window, q.shape[1], pool.shape
+        if kind not in self._links:
+            self._links[kind] = self._link(*kind)
+        links, vectors = self._links[kind], pool.flatten(0, 2)
+        sampled = torch.sparse.sampled_addmm(links.pattern, q.flatten(0, 1), vectors.T, beta=0, alpha=scale)
+        scores = _capped(sampled.values(), softcap).index_select(0, links.place).view_as(links.bias)
+        weights = scores.add_(links.bias).softmax(-1)
+        values = vectors[pool.shape[2] :]  # a value stands this far after its key
+        return embedding_bag(links.keys, values, mode="sum", per_sample_weights=weights).view(q.shape)
+
+    def _link(self, window: int | None, heads: int, pool: torch.Size) -> _Links:
+        slots, two, kv_heads, _ = pool
+        seen = self._seen(window)
+        keys = self._slots[:, None] * (two * kv_heads) + np.arange(heads)[:, None] // (heads // kv_heads)
+        bounds = np.append(0, seen.sum(-1).repeat(heads).cumsum())
+        place = bounds[:-1].reshape(-1, heads, 1) + np.maximum(seen.cumsum(-1) - 1, 0)
+        bias = np.where(seen[:, 0], np.float32(0), np.float32(-np.inf)).repeat(heads, 0)
+        columns = torch.from_numpy(keys[seen.repeat(heads, 1)])
+        with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+            pattern = torch.sparse_csr_tensor(
+                torch.from_numpy(bounds),
+                columns,
+                torch.zeros(len(columns), dtype=torch.float32, device="cpu"),
+                (len(bias), slots * two * kv_heads),
+                device="cpu",
+            )
+        return _Links(
+            torch.from_numpy(keys).flatten(0, 1), torch.from_numpy(bias), pattern, torch.from_numpy(place).flatten()
+        )
+
+
+def _capped(scores: Float[Tensor, "*score"], softcap: float | None) -> Float[Tensor, "*score"]:
+    return softcap * (scores / softcap).tanh() if softcap else scores
 
 
 def _attention(
@@ -79,8 +142,6 @@ def _attention(
 ) -> Float[Tensor, "lane head query d"]:
     if not (softcap or q.requires_grad):  # the fused kernel has no soft cap, and no second derivative
         return scaled_dot_product_attention(q, k, v, mask, scale=scale)
-    scores = q @ k.mT * scale
-    if softcap:
-        scores = softcap * (scores / softcap).tanh()
+    scores = _capped(q @ k.mT * scale, softcap)
     wide = torch.promote_types(q.dtype, torch.float32)
     return scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=wide).to(v.dtype) @ v

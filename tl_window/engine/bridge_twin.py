@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tl_window.engine.kernels import Product
 from tl_window.engine.lens import Lens
+from tl_window.engine.mlp import MLP
 
 ATTENTION = "tl_window"
 
@@ -50,6 +51,14 @@ def _unwrapped(module: Any) -> Any:
     return module
 
 
+def _is_llama_mlp(module: nn.Module) -> bool:
+    """Most families copy Llama's MLP word for word. One that only resembles it keeps its own code."""
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    own, llama = (getattr(kind.forward, "__code__", None) for kind in (type(module), LlamaMLP))
+    return all(getattr(own, part, None) == getattr(llama, part) for part in ("co_code", "co_names", "co_consts"))
+
+
 class BridgeTwin:
     """It holds no weights of its own, and none of the bridge's hook points or eager attention."""
 
@@ -79,6 +88,20 @@ class BridgeTwin:
         stack = next(m for m in self._model.modules() if isinstance(m, nn.ModuleList) and m[0] is self._blocks[0])
         for layer, stand_in in enumerate(self._stand_ins):
             stack[layer] = stand_in
+        self.head = self._take_head(lens) if lens.device.type == "cpu" else None
+
+    @torch.no_grad()
+    def _take_head(self, lens: Lens) -> Product | None:
+        """Take the last product out of the model, unless the model goes on to cap, scale or mask its logits."""
+        head, made = self._model.get_output_embeddings(), []
+        with head.register_forward_hook(lambda _, __, logits: made.append((logits, logits.clone()))):
+            final = self.unembed(torch.linspace(-1, 1, lens.d_model, dtype=lens.dtype)[None])
+        ((logits, untouched),) = made
+        if not (final.is_set_to(logits[0]) and torch.equal(logits, untouched) and head.weight.is_contiguous()):
+            return None
+        taken = Product(head.weight, head.bias, self._kernel)
+        head.forward = lambda hidden: hidden
+        return taken
 
     def _adopt(self, twin: Any, source: Any) -> nn.Module:
         """Give an empty module the tensors of its counterpart, and its linear layers our kernel."""
@@ -90,6 +113,8 @@ class BridgeTwin:
             store.update({name: getattr(source, name).detach() for name, old in store.items() if old is not None})
         for name, child in twin._modules.items():
             twin._modules[name] = self._adopt(child, getattr(source, name))
+        if _is_llama_mlp(twin):
+            twin = MLP(twin.act_fn, twin.gate_proj, twin.up_proj, twin.down_proj)
         self.shared |= {weight.data_ptr() for weight in source.parameters(recurse=False)}
         self._twin_of[source] = twin
         return twin
@@ -115,7 +140,7 @@ class BridgeTwin:
             kwargs["position_embeddings"] = tuple(x.index_select(1, origin) for x in kwargs["position_embeddings"])
         return self._blocks[layer](resid[None], *args, **kwargs)[0]
 
-    def unembed(self, resid: Float[Tensor, "node d_model"]) -> Float[Tensor, "node vocab"]:
+    def unembed(self, resid: Float[Tensor, "node d_model"]) -> Float[Tensor, "node d"]:
         self._stand_ins[-1].note["output"] = resid[None]
         zeros = torch.zeros(1, len(resid), dtype=torch.long, device=resid.device)
         return self._model(input_ids=zeros, position_ids=zeros).logits[0]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tl_window.engine.kernels import Product
 from tl_window.engine.lens import Lens
+from tl_window.engine.mlp import MLP
 
 
 class _Attention(nn.Module):
@@ -45,22 +46,18 @@ class _Attention(nn.Module):
         return self.out(rearrange(z, "node head d -> 1 node (head d)"))
 
 
-class _MLP(nn.Module):
-    def __init__(self, own: Any, kernel: str) -> None:
-        super().__init__()
-        self.activation = own.act_fn
-        self.gate = Product(own.W_gate.T, None, kernel) if hasattr(own, "W_gate") else None
-        self.up, self.bias = Product(own.W_in.T, None, kernel), own.b_in.detach()
-        self.down = Product(own.W_out.T, own.b_out, kernel)
-
-    def forward(self, x: Float[Tensor, "1 node d_model"]) -> Float[Tensor, "1 node d_model"]:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x) + self.bias))
-        return self.down(self.activation(self.gate(x)) * self.up(x) + self.bias)
+def _mlp(own: Any, kernel: str) -> MLP:
+    down = Product(own.W_out.T, own.b_out, kernel)
+    if not hasattr(own, "W_gate"):
+        return MLP(own.act_fn, Product(own.W_in.T, own.b_in, kernel), None, down)
+    gate, up = (Product(weight.T, None, kernel) for weight in (own.W_gate, own.W_in))
+    return MLP(own.act_fn, gate, up, down, own.b_in.detach())
 
 
 class HookedTwin:
     """It holds no weights of its own, and keeps each block's norms and wiring."""
+
+    head: Product | None = None  # its unembedding is stored transposed, so a slab of it would have to be copied
 
     def __init__(self, lens: Lens, kernel: str) -> None:
         self._model, cfg = lens.model, lens.model.cfg
@@ -68,9 +65,9 @@ class HookedTwin:
             raise NotImplementedError("its attention depends on position in a way of its own")
         self._blocks = [copy.copy(block) for block in self._model.blocks]
         for block in self._blocks:
-            block._modules = block._modules | {"attn": _Attention(block.attn, kernel), "mlp": _MLP(block.mlp, kernel)}
+            block._modules = block._modules | {"attn": _Attention(block.attn, kernel), "mlp": _mlp(block.mlp, kernel)}
         self.down = [block.mlp.down for block in self._blocks]
-        self._head = Product(self._model.unembed.W_U.T, self._model.unembed.b_U, kernel)
+        self._logits = Product(self._model.unembed.W_U.T, self._model.unembed.b_U, kernel)
         self.shared = {weight.data_ptr() for weight in self._model.parameters()}
 
     def embed(
@@ -96,5 +93,5 @@ class HookedTwin:
         return self._blocks[layer](resid[None], past_kv_cache_entry=(context[origin], attend))[0]
 
     def unembed(self, resid: Float[Tensor, "node d_model"]) -> Float[Tensor, "node vocab"]:
-        logits, cap = self._head(self._model.ln_final(resid[None])[0]), self._model.cfg.output_logits_soft_cap
+        logits, cap = self._logits(self._model.ln_final(resid[None])[0]), self._model.cfg.output_logits_soft_cap
         return cap * (logits / cap).tanh() if cap > 0 else logits

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tl_window.engine.attention import Lanes
+from tl_window.engine.kernels import Product
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Edits, Row, Site
 from tl_window.engine.trie import Ints, Nodes, Trie
@@ -24,6 +24,7 @@ class Twin(Protocol):
     """A model's own blocks and weights, run on a flat list of tokens with attention left to the caller."""
 
     down: list[Any]  # each layer's down-projection, whose input is the neurons
+    head: Product | None  # the last product, if `unembed` leaves it to the caller
 
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
         """The first residual, and whatever else the blocks need to know about these tokens."""
@@ -97,7 +98,7 @@ class PackedBatch:
                 self._pools.pop(layer, None)
 
         distinct, index = np.unique(nodes.of_token[reads], return_inverse=True)
-        return Readout(resid[self._tensor(distinct)], self._tensor(index), self._twin.unembed, seen)
+        return Readout(resid[self._tensor(distinct)], self._tensor(index), self._twin.unembed, seen, self._twin.head)
 
     def _chunks(
         self, nodes: Nodes, row: Int[Tensor, "node"], position: Int[Tensor, "node"], origin: Int[Tensor, "node"]
@@ -123,10 +124,11 @@ class PackedBatch:
             return run()
 
         def at_neurons(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            edited = self._edits.apply(site, inputs[0].flatten(0, -2), chunk.row, chunk.position)
+            real = inputs[0].flatten(0, -2)[: len(resid)].contiguous()  # blank tokens may follow
+            edited = self._edits.apply(site, real, chunk.row, chunk.position)
             if neurons is not None:
                 neurons.append(edited)
-            return edited.view_as(inputs[0])
+            return edited.view(*inputs[0].shape[:-2], *edited.shape)
 
         with down.register_forward_pre_hook(at_neurons):
             return run()
@@ -146,15 +148,7 @@ class PackedBatch:
         pool = new = torch.stack([k, v], 1)
         if self._steps or len(new) < len(nodes.first):
             if layer not in self._pools:
-                self._pools[layer] = _empty(len(nodes.first) + self._steps * len(self._rows), new)
+                self._pools[layer] = new.new_empty(len(nodes.first) + self._steps * len(self._rows), *new.shape[1:])
             pool = self._pools[layer]
             pool[nodes.offset :][chunk.part] = new
         return chunk.lanes.attend(q, pool, scale, window, softcap)
-
-
-def _empty(slots: int, like: Float[Tensor, "node 2 kv_head d_head"]) -> Float[Tensor, "slot 2 kv_head d_head"]:
-    shape = (slots, *like.shape[1:])
-    if not like.is_cpu:
-        return like.new_empty(shape)
-    # NumPy asks the kernel for huge pages, which makes the first touch of a large array several times cheaper.
-    return torch.from_numpy(np.empty(prod(shape) * like.element_size(), np.uint8)).view(like.dtype).view(shape)

@@ -1,0 +1,32 @@
+"""The twins' MLP: the model's own arithmetic, with the fewest passes over its widest tensors."""
+
+from collections.abc import Callable
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from tl_window.engine.kernels import Product
+
+
+class MLP(nn.Module):
+    """`down(activation(first(x)) * up(x) + shift)`, where `up` and `shift` may be missing."""
+
+    def __init__(
+        self,
+        activation: Callable[[Tensor], Tensor],
+        first: Product,
+        up: Product | None,
+        down: Product,
+        shift: Float[Tensor, "d_mlp"] | None = None,
+    ) -> None:
+        super().__init__()
+        self.activation, self.first, self.up, self.down, self.shift = activation, first, up, down, shift
+        self._is_silu = activation is nn.functional.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+    def forward(self, x: Float[Tensor, "1 node d_model"]) -> Float[Tensor, "1 node d_model"]:
+        laid, spare = self.first.laid_out(x[0]), not x.requires_grad  # autograd needs what in-place work destroys
+        neurons = self.first(laid)
+        neurons = nn.functional.silu(neurons, inplace=spare) if self._is_silu else self.activation(neurons)
+        if self.up is not None:
+            neurons = neurons.mul_(self.up(laid)) if spare else neurons * self.up(laid)
+        return self.down(neurons if self.shift is None else neurons + self.shift)[None, : x.shape[1]]
