@@ -1,6 +1,6 @@
 """The coherence gate: is a reply still text, whatever it says?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,12 @@ import torch
 
 from tl_window.criteria import Criteria
 from tl_window.degeneration import WINDOW, diversity, repetition
-from tl_window.engine.rows import Row
+from tl_window.engine.rows import Known, Row
 from tl_window.prompts import Prompt, as_prompts
 from tl_window.subject import Subject
 
 Gate = str | Callable[..., Any]
+Pair = tuple[tuple[int, ...], str]  # a prompt's ids, and a reply
 
 
 def check_gate(gate: object) -> None:
@@ -50,19 +51,19 @@ def by_text(gate: Gate, criteria: Criteria, prompts: Sequence[Prompt], replies: 
 
 
 def by_model(
-    subject: Subject, pairs: Sequence[tuple[tuple[int, ...], str]], known: dict[tuple[tuple[int, ...], str], bool]
+    subject: Subject, pairs: Sequence[Pair], verdicts: dict[Pair, bool], known: Mapping[Pair, Known] | None = None
 ) -> list[bool]:
-    """The default gate on (prompt ids, reply) pairs. `known` remembers verdicts, so equal replies are judged once."""
+    """The default gate. It adds to `verdicts`, so equal replies are judged once, and builds on what is `known`."""
     criteria = subject.criteria
-    scores = {pair: repetition(pair[1]) / criteria.max_repetition for pair in dict.fromkeys(pairs) if pair not in known}
+    scores = {p: repetition(p[1]) / criteria.max_repetition for p in dict.fromkeys(pairs) if p not in verdicts}
     undecided = sorted(pair for pair, score in scores.items() if score <= 1)  # sorted, so neighbours share prefixes
-    for pair, nats in zip(undecided, surprise(subject, undecided), strict=True):
+    for pair, nats in zip(undecided, surprise(subject, undecided, known), strict=True):
         scores[pair] += nats / criteria.max_surprise
-    known.update((pair, score <= 1) for pair, score in scores.items())
-    return [known[pair] for pair in pairs]
+    verdicts.update((pair, score <= 1) for pair, score in scores.items())
+    return [verdicts[pair] for pair in pairs]
 
 
-def surprise(subject: Subject, pairs: Sequence[tuple[tuple[int, ...], str]]) -> list[float]:
+def surprise(subject: Subject, pairs: Sequence[Pair], known: Mapping[Pair, Known] | None = None) -> list[float]:
     """The mean nats per token by which the undosed model prefers its own choice to each reply's.
 
     The model's own greedy text scores 0, so the scale starts from each model's undosed text, however sure or
@@ -71,7 +72,9 @@ def surprise(subject: Subject, pairs: Sequence[tuple[tuple[int, ...], str]]) -> 
     engine, free = subject.engine, subject.criteria.free_surprise
     tokens = [engine.codec.encode(reply)[: engine.lens.context - len(prompt) + 1] for prompt, reply in pairs]
     rows = [
-        Row(prompt, opening=t, reads=tuple(range(len(t)))) for (prompt, _), t in zip(pairs, tokens, strict=True) if t
+        Row(pair[0], opening=t, reads=tuple(range(len(t))), known=(known or {}).get(pair))
+        for pair, t in zip(pairs, tokens, strict=True)
+        if t
     ]
 
     def mean(nats: np.ndarray) -> float:

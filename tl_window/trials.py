@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior, Detector, detect_all, identify
-from tl_window.coherence import Gate, by_model, by_text, check_gate
+from tl_window.coherence import Gate, Pair, by_model, by_text, check_gate
 from tl_window.degeneration import is_stuck
 from tl_window.doses import Dose, Pin
-from tl_window.engine.rows import Row
+from tl_window.engine.rows import Known, Row
 from tl_window.limits import check_rows
 from tl_window.prompts import as_prompts
 from tl_window.stats import wilson
@@ -35,7 +35,7 @@ def generate(
     given = tuple(doses) if isinstance(doses, Iterable) else (doses,)
     if not all(isinstance(dose, Dose | Pin) for dose in given):
         raise TypeError(f'{doses!r:.80} is not a dose. Pass tw.Dose("L21/F2122", g=-0.4), a tw.Pin, or a list of them.')
-    lab = Lab(subject, Behavior(as_prompts(prompts), horizon=horizon, system=system))
+    lab = Lab(subject, Behavior(as_prompts(prompts), horizon=horizon, system=system), "paper")  # nothing is judged
     forced = subject.engine.codec.encode(opening)
     records = lab.roll([Trial(i, given, forced) for i in range(len(lab.ids))])
     if any(record["stop"] == "non-finite" for record in records):
@@ -63,7 +63,8 @@ class Lab:
         self.ids = subject.encode(behavior.prompts, behavior.horizon, behavior.system)
         # Only the default gate is sure to fail a loop.
         self._give_up = partial(is_stuck, behavior.horizon) if give_up and gate == "default" else None
-        self._verdicts: dict[tuple[tuple[int, ...], str], bool] = {}
+        self._verdicts: dict[Pair, bool] = {}
+        self._known: dict[Pair, Known] = {}  # from the last `roll`, for the gate
 
     def settings(self, call: str, **more: Any) -> dict[str, Any]:
         """What a result keeps of how it was made."""
@@ -85,9 +86,12 @@ class Lab:
             for doses in dict.fromkeys(trial.doses for trial in trials)
         }
         rows = [Row(self.ids[t.prompt], edits[t.doses][0], t.opening, probe=edits[t.doses][1]) for t in trials]
-        records = []
-        for row, rollout in zip(rows, subject.engine.rollout(rows, horizon, self._give_up), strict=True):
+        records, self._known = [], {}
+        rollouts = subject.engine.rollout(rows, horizon, self._give_up, keep=self.gate == "default")
+        for row, rollout in zip(rows, rollouts, strict=True):
             reply = codec.reply(row.prompt, rollout.tokens)
+            if rollout.known and rollout.stop != "non-finite":
+                self._known[row.prompt, reply] = rollout.known
             cuts = codec.cuts(reply, rollout.tokens)
             records.append({"reply": reply, "cosine": rollout.cosine, "stop": rollout.stop, "cuts": cuts})
         return records
@@ -97,7 +101,8 @@ class Lab:
         settled = {"collapse": False, "non-finite": None}
         asked = [(t.prompt, r["reply"]) for t, r in zip(trials, records, strict=True) if r["stop"] not in settled]
         if self.gate == "default":
-            verdicts = iter(by_model(self.subject, [(self.ids[i], reply) for i, reply in asked], self._verdicts))
+            pairs = [(self.ids[i], reply) for i, reply in asked]
+            verdicts = iter(by_model(self.subject, pairs, self._verdicts, self._known))
         else:
             prompts = [self.behavior.prompts[i] for i, _ in asked]
             verdicts = iter(by_text(self.gate, self.subject.criteria, prompts, [reply for _, reply in asked]))

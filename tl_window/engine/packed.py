@@ -69,7 +69,7 @@ class PackedBatch:
 
     def _run(self, live: Sequence[int], tokens: Sequence[Sequence[int]], reads: Ints, watch: Watch) -> Readout:
         stages = dict(zip(self._trie.starts, self._trie.extend(live, tokens), strict=True))
-        nodes = embedded = stages[0]
+        nodes = embedded = stages[self._trie.starts[-1]]  # the last stage tells the most tokens apart
         flat = np.array([token for new in tokens for token in new], np.int64)
         resid, context = self._twin.embed(self._tensor(flat[nodes.first]), self._tensor(nodes.position))
         seen: dict[Site, Tensor] = {}
@@ -77,11 +77,11 @@ class PackedBatch:
 
         for layer in range(n_layers + 1):
             if layer in stages:
-                below, nodes = nodes, stages[layer]
-                if len(nodes.first) > len(below.first):  # rows part ways here
-                    resid = resid[self._tensor(below.of_token[nodes.first])]
+                resid, nodes = self._enter(resid, nodes, stages[layer]), stages[layer]
                 row, position, read = map(self._tensor, (nodes.row, nodes.position, nodes.of_token[reads]))
                 chunks = self._chunks(nodes, row, position, self._tensor(embedded.of_token[nodes.first]))
+            if (site := Site("unwritten", layer - 1)) in watch:
+                seen[site] = watch[site](resid[read])
             site = Site("resid", layer - 1)
             resid = self._edits.apply(site, resid, row, position)
             if site in watch:
@@ -99,6 +99,23 @@ class PackedBatch:
 
         distinct, index = np.unique(nodes.of_token[reads], return_inverse=True)
         return Readout(resid[self._tensor(distinct)], self._tensor(index), self._twin.unembed, seen, self._twin.head)
+
+    def _enter(
+        self, resid: Float[Tensor, "below d_model"], below: Nodes, nodes: Nodes
+    ) -> Float[Tensor, "node d_model"]:
+        """The residuals of a stage's nodes: rows part ways here, or join with what is known of them."""
+        source = below.of_token[nodes.first]
+        if np.array_equal(source, np.arange(len(resid))):
+            return resid
+        resid, joining = resid[self._tensor(source)], np.flatnonzero(source < 0)
+        if len(joining):
+            known = []
+            for part in np.split(joining, np.flatnonzero(np.diff(nodes.row[joining])) + 1):
+                row = self._rows[nodes.row[part[0]]]
+                assert row.known is not None
+                known.append(row.known.resid[self._tensor(nodes.position[part] - len(row.prompt))])
+            resid[self._tensor(joining)] = torch.cat(known)
+        return resid
 
     def _chunks(
         self, nodes: Nodes, row: Int[Tensor, "node"], position: Int[Tensor, "node"], origin: Int[Tensor, "node"]

@@ -13,7 +13,10 @@ FOREVER = 2**62
 
 
 class Site(NamedTuple):
-    """The residual that leaves a block (`resid`), or the block's neuron activations (`mlp`)."""
+    """The residual that leaves a block (`resid`), or the block's neuron activations (`mlp`).
+
+    The packed route can also watch that residual before the writes to it (`unwritten`).
+    """
 
     kind: str
     layer: int
@@ -40,11 +43,20 @@ class Write:
     stop: int | None = None
 
 
+class Known(NamedTuple):
+    """Work that need not be done again: the undosed residual of each of a reply's `tokens` as it enters `block`."""
+
+    block: int
+    tokens: tuple[int, ...]
+    resid: Float[Tensor, "token d_model"]
+
+
 @dataclass(frozen=True)
 class Row:
     """A prompt, its writes, and the reply tokens that are forced on it.
 
     A teacher-forced pass reads the steps in `reads`. A rollout reports the residual's cosine with `probe`.
+    If `known` covers the opening of a row with no writes, those tokens may skip the blocks below, unwatched.
     """
 
     prompt: tuple[int, ...]
@@ -52,6 +64,7 @@ class Row:
     opening: tuple[int, ...] = ()
     reads: tuple[int, ...] = ()
     probe: Write | None = None
+    known: Known | None = field(default=None, compare=False)
 
     @property
     def positions(self) -> list[int]:
@@ -62,6 +75,12 @@ class Row:
     def tokens(self) -> tuple[int, ...]:
         """The tokens to run, which end at the last position that is read."""
         return (self.prompt + self.opening)[: max(self.positions) + 1]
+
+    @property
+    def entry(self) -> int:
+        """The first block that the opening's tokens must run."""
+        run = self.tokens[len(self.prompt) :] if self.known and not self.writes else ()
+        return self.known.block if self.known and run and self.known.tokens[: len(run)] == run else 0
 
     def span(self, write: Write) -> tuple[int, int]:
         """The positions at which a write acts, end excluded."""

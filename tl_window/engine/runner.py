@@ -18,6 +18,7 @@ from tl_window.engine.text import Codec
 from tl_window.progress import Progress
 
 T = TypeVar("T")
+KEPT_SHARE = 1 / 8  # of the memory budget, for residuals that outlive their batch
 
 
 class Engine:
@@ -53,7 +54,7 @@ class Engine:
         results and leave no trace of a failed try.
         """
         footprint = Footprint(self.lens, self.router.why_padded() is not None, graphs)
-        budget, start = self.memory or available(self.lens.device), 0
+        budget, start = self._budget(), 0
         with Progress(description, len(groups)) as progress:
             while start < len(groups):
                 stop, cost = self._fit(groups, start, footprint, steps, budget)
@@ -72,6 +73,9 @@ class Engine:
                     continue
                 start = stop
                 yield result
+
+    def _budget(self) -> float:
+        return self.memory or available(self.lens.device)
 
     def _fit(
         self, groups: Sequence[Sequence[Row]], start: int, footprint: Footprint, steps: int, budget: float
@@ -108,8 +112,15 @@ class Engine:
         finally:
             self.router.frozen = False
 
-    def rollout(self, rows: Sequence[Row], horizon: int, give_up: GiveUp | None = None) -> list[Rollout]:
-        """Each row's greedy reply of up to `horizon` tokens, its forced opening included."""
+    def rollout(
+        self, rows: Sequence[Row], horizon: int, give_up: GiveUp | None = None, *, keep: bool = False
+    ) -> list[Rollout]:
+        """Each row's greedy reply of up to `horizon` tokens, its forced opening included.
+
+        `keep` asks for what an undosed pass over the replies could use again, if that takes little memory.
+        """
+        kept_bytes = len(rows) * horizon * self.lens.d_model * self.lens.dtype.itemsize
+        keep = keep and kept_bytes <= KEPT_SHARE * self._budget() and self.router.why_padded() is None
 
         # Without a cache, a user's hook may index positions, so only rows of one length go together.
         def length(i: int) -> int:
@@ -118,16 +129,15 @@ class Engine:
         done: dict[int, Rollout] = {}
         for _, group in groupby(sorted(range(len(rows)), key=length), length):
             numbers = list(group)
-            done.update(zip(numbers, self._rollout([rows[i] for i in numbers], horizon, give_up), strict=True))
+            done.update(zip(numbers, self._rollout([rows[i] for i in numbers], horizon, give_up, keep), strict=True))
         self.passes["rollout"] += len(rows)
         return [done[i] for i in range(len(rows))]
 
-    def _rollout(self, rows: Sequence[Row], horizon: int, give_up: GiveUp | None) -> list[Rollout]:
+    def _rollout(self, rows: Sequence[Row], horizon: int, give_up: GiveUp | None, keep: bool) -> list[Rollout]:
         @torch.no_grad()
         def work(part: slice) -> list[Rollout]:
-            return decode(
-                self.router.open(rows[part], horizon), self.lens, rows[part], horizon, self.codec.ends, give_up
-            )
+            batch = self.router.open(rows[part], horizon)
+            return decode(batch, self.lens, rows[part], horizon, self.codec.ends, give_up, keep)
 
         batches = self.batches([[row] for row in rows], work, "generating", steps=horizon)
         rollouts = [rollout for batch in batches for rollout in batch]

@@ -3,6 +3,7 @@
 A token's state at a block depends on the tokens up to it, and on the writes below that block. So rows share
 their common prefix under one dose, and under different doses they share every block below the dose for as
 long as their text agrees. Each distinct state is a *node*. The blocks between two dosed sites are a *stage*.
+A token whose state is already known at some block joins there, and that block starts a stage too.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ class Nodes:
     """The new nodes of one stage, each after those it attends to."""
 
     first: Ints  # for each node, the first new token that has it
-    of_token: Ints  # for each new token, its node
+    of_token: Ints  # for each new token, its node, or -1 if it joins at a later stage
     row: Ints
     position: Ints
     offset: int  # the cache slot of node 0
@@ -33,7 +34,10 @@ class Trie:
     """Names the states of a batch as its rows grow."""
 
     def __init__(self, rows: Sequence[Row], steps: int) -> None:
-        self.starts = sorted({0} | {write.site.first_block for row in rows for write in row.writes})
+        self._entries = np.array([(len(row.prompt), row.entry) for row in rows])
+        self.starts = sorted(
+            {0, *self._entries[:, 1].tolist()} | {write.site.first_block for row in rows for write in row.writes}
+        )
         self.lengths = np.zeros(len(rows), np.int64)
         longest = max(len(row.tokens) for row in rows) + steps
         self._slots = [np.zeros((len(rows), longest), np.int64) for _ in self.starts]
@@ -66,10 +70,12 @@ class Trie:
         return self._stages(*np.array(table, np.int64).T)
 
     def _stages(self, row: Ints, position: Ints, clean: Ints, dosed: Ints, depth: Ints) -> Iterator[Nodes]:
+        opening, entry = self._entries[row].T
         for stage, start in enumerate(self.starts):
-            _, first, inverse = np.unique(np.where(depth <= start, dosed, clean), True, True)
-            order = first.argsort()
-            first, of_token = first[order], order.argsort()[inverse]
+            due = np.flatnonzero((position < opening) | (entry <= start))
+            _, first, inverse = np.unique(np.where(depth <= start, dosed, clean)[due], True, True)
+            order, of_token = first.argsort(), np.full(len(row), -1)
+            first, of_token[due] = due[first[order]], order.argsort()[inverse]
             offset = self._used[stage]
             self._slots[stage][row, position] = offset + of_token
             self._used[stage] += len(first)
