@@ -21,6 +21,9 @@ CASES = [
     (SMALL, "operator", [], 12, 6),
     (SMALL, "numbered_list", [], 10, 6),
     (MEDIUM, "language:zh", ["L4/F2262", "L6/F2275"], 0, 0),
+    (MEDIUM, "numbered_list", ["L15/F2085", "L23/F367"], 0, 0),
+    (MEDIUM, "operator", ["L21/F1327"], 0, 0),
+    (SMALL, "language:zh", [], 4, 12),
 ]
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -134,3 +134,11 @@ class Pin:
     def __post_init__(self) -> None:
         object.__setattr__(self, "target", as_target(self.target))
         _check(as_target(self.target), self.value, "pin", self.start, self.stop)
+
+
+def neurons_only(targets: Sequence[Target], refusal: str) -> list[Neuron]:
+    """The targets, or the error `refusal` if a direction is among them."""
+    neurons = [target for target in targets if isinstance(target, Neuron)]
+    if len(neurons) < len(targets):
+        raise ValueError(refusal)
+    return neurons

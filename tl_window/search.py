@@ -7,7 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from tl_window.behaviors.behavior import Behavior, GroupDetector, detect_all
+from tl_window.behaviors.behavior import Behavior, GroupDetector
 from tl_window.coherence import Gate
 from tl_window.criteria import Criteria
 from tl_window.doses import Target
@@ -23,7 +23,8 @@ from tl_window.trials import Lab, controlled
 Side = tuple[Target, int]  # a branch, as its target and sign
 RUNGS = [g for g in ladder() if g > 0]
 SCOUTS = 3  # prompts that try a rung first; each rung takes the next three
-FIRST_CLIMB, CLIMB = 9, 3  # rungs added in the first round, and in each after it
+FIRST_CLIMB, CLIMB = 11, 3  # rungs added in the first round, and in each after it
+LIKELY, SURE = 0.8, 0.95  # the confidence with which a rung is called coherent, and collapsed: that ends its branch
 
 
 @dataclass
@@ -55,11 +56,12 @@ class Policy:
         if ceiling == len(rungs):
             top = min(len(rungs) + (CLIMB if rungs else FIRST_CLIMB), len(RUNGS))
             wants |= dict.fromkeys(range(len(rungs), top), self.scouts)
-        # Make sure of the rungs on either side of the ceiling, and of any below it where a reply collapsed.
-        ends = (ceiling - 1, ceiling) if not wants else ()
-        for i, rung in enumerate(rungs[: ceiling + 1]):
-            if i in ends or not all(rung.coherent.values()):
-                wants[i] = self._to_settle(rung)
+        for i, rung in enumerate(rungs[:ceiling]):
+            last = i == ceiling - 1 and ceiling < len(rungs)
+            if (last or not all(rung.coherent.values())) and not self._holds(rung):
+                wants[i] = self._more(rung, 12 if last else 5)  # a stray collapse is seldom the ceiling
+        if ceiling < len(rungs) and not self._fails(rungs[ceiling:]):
+            wants[ceiling] = self._more(rungs[ceiling], 12)
         for i, rung in enumerate(rungs[: ceiling + 1]):
             if self._is_lead(rung):
                 wants[i] = self.prompts
@@ -75,14 +77,25 @@ class Policy:
         few = len(self.baseline_hits) < self.level * self.prompts / 2
         return bool(rung.controlled - self.baseline_hits if few else rung.controlled)
 
-    def _to_settle(self, rung: Rung) -> int:
-        """How many prompts the rung needs before it is known to be coherent or collapsed."""
-        good, run, share = sum(rung.coherent.values()), len(rung.coherent), self.criteria.coherent_share
-        certain = good >= share * self.prompts or good + self.prompts - run < share * self.prompts
-        low, high = _interval(good, run, self.criteria.confidence)
-        if certain or not low < share < high:
-            return run
-        return min(max(run + 1, 4) if good in (0, run) else max(2 * run, 8), self.prompts)
+    def _holds(self, rung: Rung) -> bool:
+        return self._bounds(rung, LIKELY)[0] >= self.criteria.coherent_share
+
+    def _fails(self, rungs: Sequence[Rung]) -> bool:
+        """Whether the first of these rungs has collapsed: surely, or likely along with the next."""
+        share = self.criteria.coherent_share
+        likely = [self._bounds(rung, LIKELY)[1] < share for rung in rungs[:2]]
+        return self._bounds(rungs[0], SURE)[1] < share or likely == [True, True]
+
+    def _bounds(self, rung: Rung, confidence: float) -> tuple[float, float]:
+        """Where the rung's coherent share of all the prompts may lie."""
+        good, run = sum(rung.coherent.values()), len(rung.coherent)
+        low, high = _interval(good, run, confidence)
+        return max(low, good / self.prompts), min(high, (good + self.prompts - run) / self.prompts)
+
+    def _more(self, rung: Rung, least: int) -> int:
+        """How many prompts to give a rung that is in doubt. A round costs as much as dozens of replies."""
+        run, agreed = len(rung.coherent), len(set(rung.coherent.values())) == 1
+        return min(max(run + 1, 4) if agreed else least if run < least else 3 * run, self.prompts)
 
 
 @cache
@@ -130,14 +143,13 @@ def search(
                 )
         if not jobs:
             return
-        records = iter(sweeper.measure([cell for _, cells in jobs for cell in cells], f"search, round {number}"))
-        for rung, cells in jobs:
-            found = {cell.prompt: next(records) for cell in cells}
-            rung.coherent |= {p: bool(record["coherent"]) for p, record in found.items()}
-            if detect is not None:
-                run = sorted(found)
-                hits = detect_all(detect, [behavior.prompts[p] for p in run], [found[p]["reply"] for p in run])
-                rung.controlled |= {p for p, hit in zip(run, hits, strict=True) if hit and rung.coherent[p]}
+        cells = [cell for _, own in jobs for cell in own]
+        outcomes = zip(sweeper.measure(cells, f"search, round {number}"), sweeper.hits(cells), strict=True)
+        for rung, own in jobs:
+            for cell, (record, hit) in zip(own, outcomes, strict=False):
+                rung.coherent[cell.prompt] = bool(record["coherent"])
+                if hit and record["coherent"]:
+                    rung.controlled.add(cell.prompt)
 
 
 def both_signs(targets: Iterable[Target]) -> list[Side]:

@@ -31,9 +31,6 @@ class Sweep(Result):
     shown = ("target", "g", "prompt", "reply", "hit", "coherent")
     detect: Any = None  # the function that scored it; code is never saved, so a sweep that was read has none
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"detect": None}
-
     def scored_by(self, detect: Any) -> "Sweep":
         self.detect = detect
         return self
@@ -83,6 +80,7 @@ class Sweeper:
         self.baseline = [Cell(None, 0.0, i) for i in range(len(lab.ids))]
         self.other_work: dict[str, Callable[[], pd.DataFrame]] = {}  # more tables to save from an interrupt
         self._asked: dict[Cell, None] = {}
+        self._hits: dict[Cell, Any] = {}
 
     def mode(self, target: Target) -> str:
         return self._mode or self.lab.subject.mode_for(target)
@@ -99,6 +97,14 @@ class Sweeper:
         jobs = {_key(cell): self.trial(cell) for cell in ordered}
         self.journal.complete(jobs, self.lab.run, self.lab.subject.engine.batch_rows, description)
         return [self.journal.done[_key(cell)] for cell in cells]
+
+    def hits(self, cells: Sequence[Cell]) -> list[bool | None]:
+        """The detector's verdict on each measured cell. It may be slow or paid for, so it reads each reply once."""
+        fresh = sorted({cell: None for cell in cells if cell not in self._hits}, key=lambda cell: cell.prompt)
+        if fresh:
+            found = self._rows([(cell.target, cell) for cell in fresh]).hit
+            self._hits.update(zip(fresh, found.to_numpy(object, na_value=None), strict=True))
+        return [self._hits[cell] for cell in cells]
 
     def undosed(self) -> pd.DataFrame:
         """The undosed replies, scored."""
@@ -117,9 +123,12 @@ class Sweeper:
         return Sweep(table, meta, baseline=baseline, targets=about).scored_by(self.lab.behavior.detect)
 
     def _table(self, rows: Sequence[tuple[Any, Cell]]) -> pd.DataFrame:
+        return self._rows(rows, self.hits([cell for _, cell in rows]))
+
+    def _rows(self, rows: Sequence[tuple[Any, Cell]], hits: Sequence[bool | None] | None = None) -> pd.DataFrame:
         labels = [{"target": str(target), "g": cell.g} for target, cell in rows]
         records = [self.journal.done[_key(cell)] for _, cell in rows]
-        return self.lab.table(labels, [Trial(cell.prompt) for _, cell in rows], records)
+        return self.lab.table(labels, [Trial(cell.prompt) for _, cell in rows], records, hits)
 
     def _describe(self, targets: Sequence[Target]) -> pd.DataFrame:
         subject = self.lab.subject
@@ -138,7 +147,7 @@ class Sweeper:
         if not all(_key(cell) in self.journal.done for cell in self.baseline):
             return None
         done = [cell.target for cell in self._asked if cell.target and _key(cell) in self.journal.done]
-        self.lab.behavior = self.lab.behavior.but(detect=None)
+        self.lab.behavior, self._hits = self.lab.behavior.but(detect=None), {}
         sweep = self.result(list(dict.fromkeys(done)), meta | {"behavior": self.lab.behavior.describe()})
         sweep.tables |= {name: table() for name, table in self.other_work.items()}
         return sweep

@@ -109,9 +109,13 @@ class Lab:
         return [r | {"coherent": settled[r["stop"]] if r["stop"] in settled else next(verdicts)} for r in records]
 
     def table(
-        self, labels: Sequence[Mapping[str, Any]], trials: Sequence[Trial], records: Sequence[Record]
+        self,
+        labels: Sequence[Mapping[str, Any]],
+        trials: Sequence[Trial],
+        records: Sequence[Record],
+        hits: Sequence[Any] | None = None,
     ) -> pd.DataFrame:
-        """Records as rows, with the detector's verdicts. Trials with the same labels are one dose's replies."""
+        """Records as rows, with the `hits` given or the detector's. Trials with the same labels are one dose's."""
         prompts = self.behavior.prompts
         rows = [
             {**label, "prompt": prompts[trial.prompt], "hit": None, **record, "prompt_index": trial.prompt}
@@ -119,6 +123,8 @@ class Lab:
         ]
         first = [*labels[0], "prompt", "reply", "hit", "coherent"]
         table = pd.DataFrame(rows, columns=list(dict.fromkeys([*first, *rows[0]]))).astype({"coherent": "boolean"})
+        if hits is not None:
+            return table.assign(hit=pd.array(hits, "boolean"))
         return scored(table, self.behavior.detect, list(labels[0]))
 
     def conditions(self, conditions: Sequence[tuple[Mapping[str, Any], Sequence[Dose | Pin]]]) -> pd.DataFrame:

@@ -35,7 +35,7 @@ class Engine:
         )
         self.memory = memory
         self.passes: dict[str, int] = dict.fromkeys(("forward", "backward", "rollout"), 0)
-        self.batch_rows = 512 if self.lens.device.type == "cpu" else 4096
+        self.batch_rows = 640 if self.lens.device.type == "cpu" else 4096
 
     def batches(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tl_window.behaviors.behavior import Behavior, detect_all
-from tl_window.doses import Dose, Neuron
+from tl_window.doses import Dose, Neuron, neurons_only
 from tl_window.edges import UNMEASURED, Verdict
 from tl_window.prompts import Prompt
 from tl_window.ranking.attribution import derivatives
@@ -57,10 +57,9 @@ def pool_of(subject: Subject, behavior: Behavior, pool: Any) -> list[Neuron]:
     given = pool if isinstance(pool, int | str | Neuron) else list(pool)
     if not given:
         raise ValueError("The pool is empty. Give some neurons, or how many to take from the screen.")
-    neurons = [target for target in subject.targets(given) if isinstance(target, Neuron)]
-    if len(neurons) < len(subject.targets(given)):
-        raise ValueError("A pool holds neurons only. For a direction's α and β, use tw.attribute.")
-    return neurons
+    return neurons_only(
+        subject.targets(given), "A pool holds neurons only. For a direction's α and β, use tw.attribute."
+    )
 
 
 def delta_a(subject: Subject, behavior: Behavior) -> Scores:

@@ -37,6 +37,10 @@ class Result:
         self.meta: dict[str, Any] = plain(meta)
         self.tables = {name: other.reset_index(drop=True).infer_objects() for name, other in tables.items()}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle, like a saved file, leaves out any model or function that a result refers to."""
+        return {name: value for name, value in vars(self).items() if name not in ("subject", "detect")}
+
     def to_frame(self) -> pd.DataFrame:
         """The whole table, as a copy."""
         return self._table.copy()

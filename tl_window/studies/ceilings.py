@@ -104,9 +104,6 @@ class Forecast(Ceilings):
 
     subject: Subject | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"subject": None}
-
     @property
     def m_star(self) -> float:
         """The mean collapse dose, in budgets."""

@@ -13,7 +13,7 @@ from torch.nn.functional import cosine_similarity
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.questions import QUESTIONS
-from tl_window.doses import Dose, Neuron
+from tl_window.doses import Dose, Neuron, neurons_only
 from tl_window.engine.rows import Row, Site
 from tl_window.ranking.screens import activation_gaps
 from tl_window.stats import wilson
@@ -108,9 +108,7 @@ def base_vs_instruct(base: Subject, instruct: Subject, behavior: Behavior, targe
     lenses = base.engine.lens, instruct.engine.lens
     if len({(tuple(lens.widths), lens.d_model) for lens in lenses}) > 1:
         raise ValueError("The two models differ in shape. Compare a base model with the model that was tuned from it.")
-    neurons = [target for target in instruct.targets(targets) if isinstance(target, Neuron)]
-    if len(neurons) < len(instruct.targets(targets)):
-        raise ValueError("A direction is the same in both models. Give neurons.")
+    neurons = neurons_only(instruct.targets(targets), "A direction is the same in both models. Give neurons.")
     layers = sorted({neuron.layer for neuron in neurons})
     plain = behavior if base.engine.codec.chat else behavior.but(system=None)
     before, after = (activation_gaps(s, b, layers, 0)["prompt"] for s, b in ((base, plain), (instruct, behavior)))
