@@ -1,19 +1,18 @@
 """The fastest matrix product on this machine."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from timeit import timeit
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 FEW_TOKENS = 64
 NARROW = 1024  # up to this many features, any number of tokens is worth turning around
 VECTOR = 16  # fp32 numbers in the widest register
-SLAB = 2**20  # outputs that stay in the processor's cache
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -42,25 +41,36 @@ def _onednn(
 KERNELS: dict[str, Callable[..., Tensor]] = {"torch": nn.functional.linear, "onednn": _onednn}
 
 
+def _operands() -> list[Float[Tensor, "_ 768"]]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(n, 768, generator=generator, device="cpu") for n in (128, 2048)]
+
+
+def _time_ratio(one: Callable[[], Tensor], other: Callable[[], Tensor]) -> float:
+    times = [[timeit(job, number=1) for job in (one, other)] for _ in range(8)]
+    return min(first for first, _ in times) / min(second for _, second in times)
+
+
 @cache
 def fastest_kernel(device: torch.device, dtype: torch.dtype) -> str:
     """Race the kernels once. On some CPUs torch's fp32 default runs at half of oneDNN's rate."""
     if device.type != "cpu" or dtype != torch.float32:
         return "torch"
-    generator = torch.Generator().manual_seed(0)
-    x, weight = (torch.randn(n, 768, generator=generator) for n in (128, 2048))
-
-    def seconds(kernel: Callable[..., Tensor]) -> float:
-        start = time.perf_counter()
-        kernel(x, weight)
-        return time.perf_counter() - start
-
+    x, weight = _operands()
     try:  # the oneDNN operator is not public API, and some builds lack it
         torch.testing.assert_close(_onednn(x, weight), x @ weight.T, atol=1e-3, rtol=1e-4)
     except (AssertionError, AttributeError, RuntimeError):
         return "torch"
-    default, onednn = map(min, zip(*([seconds(k) for k in KERNELS.values()] for _ in range(8)), strict=True))
-    return "onednn" if onednn < 0.85 * default else "torch"
+    ratio = _time_ratio(*(partial(KERNELS[name], x, weight) for name in ("onednn", "torch")))
+    return "onednn" if ratio < 0.85 else "torch"
+
+
+@cache
+def bfloat16_is_faster() -> bool:
+    """Whether this CPU multiplies in bfloat16 fast enough to pay for converting the weights each time."""
+    x, weight = _operands()
+    exact = partial(KERNELS[fastest_kernel(x.device, x.dtype)], x, weight)
+    return _time_ratio(lambda: nn.functional.linear(x.bfloat16(), weight.bfloat16()), exact) < 0.85
 
 
 class Product(nn.Module):
@@ -82,12 +92,9 @@ class Product(nn.Module):
         blanks = -len(x) % VECTOR if len(x) > VECTOR else 0
         return (nn.functional.pad(x, (0, 0, 0, blanks)) if blanks else x).T.contiguous().T
 
-    def slabs(self, x: Float[Tensor, "token d_in"]) -> Iterator[Float[Tensor, "token slab"]]:
-        """The outputs, a few columns at a time."""
-        width = len(self.weight) if x.requires_grad else 256 * -(-SLAB // (256 * len(x)))
-        for start in range(0, len(self.weight), width):
-            part = slice(start, start + width)
-            yield self._linear(x, self.weight[part], None if self.bias is None else self.bias[part])
+    def columns(self, x: Float[Tensor, "token d_in"], part: slice | Int[Tensor, "n"]) -> Float[Tensor, "token n"]:
+        """Some of the outputs."""
+        return self._linear(x, self.weight[part], None if self.bias is None else self.bias[part])
 
 
 class UseOneDNN(TorchFunctionMode):

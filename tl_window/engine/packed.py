@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tl_window.engine.attention import Lanes
+from tl_window.engine.head import Head
 from tl_window.engine.kernels import Product
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Edits, Row, Site
@@ -53,6 +54,7 @@ class PackedBatch:
         self._twin, self._rows, self._steps, self._device = twin, rows, steps, device
         self._trie = Trie(rows, steps)
         self._edits = Edits(rows, device)
+        self._head = twin.head and Head(twin.head)
         self._pools: dict[int, Tensor] = {}
 
     def prefill(self, watch: Watch) -> Readout:
@@ -98,7 +100,7 @@ class PackedBatch:
                 self._pools.pop(layer, None)
 
         distinct, index = np.unique(nodes.of_token[reads], return_inverse=True)
-        return Readout(resid[self._tensor(distinct)], self._tensor(index), self._twin.unembed, seen, self._twin.head)
+        return Readout(resid[self._tensor(distinct)], self._tensor(index), self._twin.unembed, seen, self._head)
 
     def _enter(
         self, resid: Float[Tensor, "below d_model"], below: Nodes, nodes: Nodes

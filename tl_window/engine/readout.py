@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_window.engine.kernels import Product
+from tl_window.engine.head import Head, Slab
 from tl_window.engine.rows import Site
 
 # Each function gets a site's values `[read d]`, and returns what is worth keeping of them.
@@ -27,57 +27,67 @@ class Readout:
     index: Int[Tensor, "read"]
     unembed: Callable[[Tensor], Tensor]
     seen: dict[Site, Tensor]
-    head: Product | None = None
+    head: Head | None = None
 
-    def _chunks(self) -> Iterator[Iterator[Float[Tensor, "state slab"]]]:
-        """The logits of a few states at a time, each in slabs of the vocabulary."""
+    def _chunks(self, wanted: Int[Tensor, "read"] | None) -> Iterator[Iterator[Slab]]:
+        """The logits of a few states at a time.
+
+        Given a `wanted` token for each read, the slabs may leave out all but those and each state's likeliest.
+        """
         # Logits dwarf everything else in a pass, and on a CPU a fresh large tensor costs more than filling it.
-        most = 128 if self.states.is_cpu and self.head is None else 1024
+        most, first = 128 if self.states.is_cpu and self.head is None else 1024, 0
         for chunk in map(self.unembed, self.states.tensor_split(-(-len(self.states) // most))):
-            yield iter([chunk]) if self.head is None else self.head.slabs(chunk)
+            if self.head is None:
+                yield iter([Slab(torch.arange(chunk.shape[1], device=chunk.device), chunk)])
+            else:
+                here = (self.index >= first) & (self.index < first + len(chunk))
+                yield self.head.slabs(chunk, None if wanted is None else wanted[here])
+            first += len(chunk)
 
     def logits(self) -> Float[Tensor, "read vocab"]:
-        return torch.cat([torch.cat(list(slabs), -1) for slabs in self._chunks()])[self.index]
+        return torch.cat([torch.cat([slab.logits for slab in slabs], -1) for slabs in self._chunks(None)])[self.index]
 
     def greedy(self) -> list[int]:
         """Each read's likeliest token, or `NOT_FINITE`. This is a decode step's one wait for the device."""
-        return torch.cat([_likeliest(slabs) for slabs in self._chunks()])[self.index].tolist()
+        chunks = self._chunks(torch.zeros_like(self.index))  # any wanted token will do
+        return torch.cat([_likeliest(slabs) for slabs in chunks])[self.index].tolist()
 
     def log_probs(self, tokens: Sequence[int]) -> Float[Tensor, "read"]:
         """The log-probability of one token at each read, in nats."""
-        return self._relative(tokens, torch.logsumexp)
+        wanted = torch.tensor(tokens, device=self.index.device)
+        return self._relative(wanted, self._chunks(None), torch.logsumexp)
 
     def regret(self, tokens: Sequence[int]) -> Float[Tensor, "read"]:
         """By how many nats the model prefers its own choice to one token at each read."""
-        return -self._relative(tokens, torch.amax)
-
-    def _relative(self, tokens: Sequence[int], total: Callable[[Tensor, int], Tensor]) -> Float[Tensor, "read"]:
-        """One token's logit at each read, less the `total` of all the logits there."""
         wanted = torch.tensor(tokens, device=self.index.device)
-        picked = torch.zeros(len(tokens), device=wanted.device)
-        totals, state = [], self.index
-        for slabs in self._chunks():
-            parts, token = [], wanted
-            for slab in slabs:
-                logits = slab.to(torch.promote_types(slab.dtype, torch.float32))
-                near = state.clamp(0, len(logits) - 1), token.clamp(0, logits.shape[1] - 1)
-                picked = torch.where((near[0] == state) & (near[1] == token), logits[near], picked)
+        return -self._relative(wanted, self._chunks(wanted), torch.amax)
+
+    def _relative(
+        self, wanted: Int[Tensor, "read"], chunks: Iterator[Iterator[Slab]], total: Callable[[Tensor, int], Tensor]
+    ) -> Float[Tensor, "read"]:
+        """The wanted token's logit at each read, less the `total` of the logits there."""
+        picked, totals, state = torch.zeros(len(wanted), device=wanted.device), [], self.index
+        for slabs in chunks:
+            parts = []
+            for tokens, logits in slabs:
+                logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+                row = state.clamp(0, len(logits) - 1)
+                column = torch.searchsorted(tokens, wanted).clamp(max=len(tokens) - 1)
+                picked = torch.where((row == state) & (tokens[column] == wanted), logits[row, column], picked)
                 parts.append(total(logits, -1))
-                token = token - logits.shape[1]
             totals.append(total(torch.stack(parts), 0))
             state = state - len(totals[-1])
         return (picked - torch.cat(totals)[self.index]).clamp(min=-1e4)  # a banned token's −inf must not reach a mean
 
 
-def _likeliest(slabs: Iterator[Float[Tensor, "state slab"]]) -> Int[Tensor, "state"]:
-    first = next(slabs)
-    (top, token), start = first.max(-1), first.shape[1]
-    for slab in slabs:  # a maximum is far cheaper than its place, and most slabs hold no row's best
-        best = slab.amax(-1)
+def _likeliest(slabs: Iterator[Slab]) -> Int[Tensor, "state"]:
+    tokens, logits = next(slabs)
+    top, column = logits.max(-1)
+    token = tokens[column]
+    for tokens, logits in slabs:  # a maximum is far cheaper than its place, and most slabs hold no row's best
+        best = logits.amax(-1)
         better = (best > top).nonzero()[:, 0]
-        if len(better):
-            token[better] = start + slab[better].argmax(-1)
-        top, start = torch.maximum(top, best), start + slab.shape[1]
+        token[better], top = tokens[logits[better].argmax(-1)], torch.maximum(top, best)
     return token.where(top.isfinite(), NOT_FINITE)
 
 

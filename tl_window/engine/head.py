@@ -1,0 +1,68 @@
+"""The unembedding on a CPU, where it is a fifth of a small model's work and its output is too large for the cache."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from tl_window.engine.kernels import FEW_TOKENS, Product, bfloat16_is_faster
+
+SLAB = 2**20  # numbers that stay in the processor's cache
+ROUNDING = 2**-8  # the most by which bfloat16 rounds, as a share of the number
+
+
+class Slab(NamedTuple):
+    """The logits of some `tokens`, which are in rising order."""
+
+    tokens: Int[Tensor, "token"]
+    logits: Float[Tensor, "state token"]
+
+
+class Head:
+    """A model's last product, for one batch: its weights must not change meanwhile."""
+
+    def __init__(self, product: Product) -> None:
+        self._product = product
+        unbiased = product.bias is None or not product.bias.any()  # a bridge adds a bias of zeros
+        self._screening = unbiased and product.weight.dtype == torch.float32
+
+    def slabs(self, x: Float[Tensor, "state d_model"], wanted: Int[Tensor, "wanted"] | None) -> Iterator[Slab]:
+        """The logits of every token; or, if only some are `wanted`, at least those and each state's highest."""
+        vocabulary = torch.arange(len(self._product.weight), device=x.device)
+        width = len(vocabulary) if x.requires_grad else 256 * -(-SLAB // (256 * len(x)))
+        if wanted is not None and self._screening and len(x) > FEW_TOKENS and bfloat16_is_faster():
+            shortlist = torch.cat([self._contenders(x), wanted]).unique()
+            self._screening = len(shortlist) < len(vocabulary) / 4  # on some models the bound is too loose to pay
+            if self._screening:
+                return (Slab(tokens, self._product.columns(x, tokens)) for tokens in shortlist.split(width))
+        parts = (slice(start, start + width) for start in range(0, len(vocabulary), width))
+        return (Slab(vocabulary[part], self._product.columns(x, part)) for part in parts)
+
+    def _contenders(self, x: Float[Tensor, "state d_model"]) -> Int[Tensor, "token"]:
+        """The tokens that a bfloat16 product cannot rule out as some state's likeliest.
+
+        Its error is bounded by Cauchy-Schwarz, so the true maximum is always among them and no result changes.
+        """
+        rough, (longest, weight_error) = x.bfloat16(), self._norms
+        summing = x.shape[1] * 2**-22  # the rounding of fp32 sums, here and in the exact product
+        error = (x - rough).norm(dim=1) * (longest + weight_error) + x.norm(dim=1) * (weight_error + summing * longest)
+        top, close = torch.full_like(error, -torch.inf), []
+        for weight in self._pieces():
+            logits = nn.functional.linear(rough, weight.bfloat16())
+            top = torch.maximum(top, logits.amax(1))
+            # Both logits may be off by the error. Both are then rounded, and so is this floor.
+            floor = top - 2 * error - 4 * ROUNDING * (top.abs() + 2 * error)
+            close.append(logits.sub_(floor.bfloat16()[:, None]).amax(0))
+        return (~(torch.cat(close) < 0)).nonzero()[:, 0]  # a NaN rules nothing out
+
+    @cached_property
+    def _norms(self) -> Float[Tensor, "2"]:
+        """The longest of the tokens' weight vectors, and the furthest that bfloat16 moves one."""
+        norms = [[w.norm(dim=1).max(), (w - w.bfloat16()).norm(dim=1).max()] for w in self._pieces()]
+        return torch.tensor(norms, device="cpu").amax(0)
+
+    def _pieces(self) -> tuple[Float[Tensor, "token d_model"], ...]:
+        return self._product.weight.split(2048)
