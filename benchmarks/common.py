@@ -5,6 +5,9 @@ import time
 from importlib.metadata import version
 
 import torch
+from peer import generate
+
+import tl_window as tw
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 GPT2 = "openai-community/gpt2"
@@ -33,10 +36,6 @@ def plain_model(subject):
     return AutoModelForCausalLM.from_pretrained(subject.model.tokenizer.name_or_path, dtype=lens.dtype).to(lens.device)
 
 
-def blocks_of(model):
-    return model.base_model.h if hasattr(model.base_model, "h") else model.base_model.layers
-
-
 def batches(subject, targets, doses, prompts, size):
     """A sweep's rows in batches: left-padded ids, their mask, and each row's push on the residual."""
     ids = subject.tokens(prompts, padding_side="left")
@@ -58,15 +57,7 @@ def peer_sweep(model, subject, targets, doses, prompts, horizon, size):
     """The peer: transformers `generate`, with a forward hook that doses each row. The targets share a layer."""
     replies = []
     for ids, mask, push in batches(subject, targets, doses, prompts, size):
-        with blocks_of(model)[targets[0].layer].register_forward_hook(lambda _, __, r, p=push: r + p.to(r)):
-            output = model.generate(
-                ids,
-                attention_mask=mask,
-                max_new_tokens=horizon,
-                do_sample=False,
-                pad_token_id=min(subject.engine.codec.ends),
-            )
-        replies += texts(subject, output[:, ids.shape[1] :])
+        replies += texts(subject, generate(model, ids, mask, horizon, targets[0].layer, push))
     return replies
 
 
@@ -102,3 +93,24 @@ def hooked_transformer(name):
 
     loading_from_pretrained.OFFICIAL_MODEL_NAMES.append(name)
     return HookedTransformer.from_pretrained_no_processing(name)
+
+
+def ours(subject, targets, doses, prompts, horizon):
+    return list(tw.sweep(subject, targets, tw.Behavior(prompts, horizon=horizon), doses, gate="paper").to_frame().reply)
+
+
+def show(name, mine, theirs):
+    """Print a line of ours against a peer. Each side is its seconds and its replies."""
+    same = sum(a == b for a, b in zip(mine[1], theirs[1], strict=True))
+    times = f"ours {mine[0]:6.2f} s  peer {theirs[0]:6.2f} s  {theirs[0] / mine[0]:4.1f}x"
+    print(f"{name:<36} {times}  same {same}/{len(mine[1])}", flush=True)
+
+
+def versus(name, subject, peer, *work, size):
+    """Time a sweep on both sides, and give both times. A short one is repeated, and the median counts."""
+    runs = []
+    while len(runs) < 5 and sum(mine[0] + theirs[0] for mine, theirs in runs) < 12:
+        runs.append((timed(ours, subject, *work), timed(peer, subject, *work, size)))
+    mine, theirs = (sorted(side)[len(runs) // 2] for side in zip(*runs, strict=True))
+    show(name, mine, theirs)
+    return mine[0], theirs[0]

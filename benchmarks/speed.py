@@ -1,63 +1,44 @@
 """tl_window against what a user can write today, both sides in one run.
 
-Usage: python benchmarks/speed.py [sweep] [search] [others] [breadth] [scaling] [attribution] [screen] [hooked]
+Usage: python benchmarks/speed.py [sweep] [search] [others] [attribution] [screen] [hooked]
 `others` needs nnsight, and `hooked` needs TransformerLens 3.9. Run nothing else meanwhile.
 """
 
 import sys
-import threading
-from functools import cache
+from contextlib import ExitStack
+from functools import cache, partial
+from unittest.mock import patch
 
-import psutil
 import torch
 from common import (
-    GPT2,
-    LARGE,
     MEDIUM,
     SMALL,
-    blocks_of,
     hooked_transformer,
     lens_sweep,
     machine,
     nnsight_sweep,
+    ours,
     peer_sweep,
     plain_model,
     timed,
+    versus,
 )
+from peer import blocks_of
 
 import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
+from tl_window.engine.head import Head
 from tl_window.engine.kernels import Product
 from tl_window.engine.rows import Site
 from tl_window.ranking.screens import contrast_rows, mean_difference
 
 DOSES = tw.ladder(0.075, 0.9)  # 25 of them
-UNEVEN = [f"{'I have a question. ' * (i % 7)}{QUESTIONS[i % 12]}{' Be brief.' * (i % 5)}" for i in range(120)]
 
 
 @cache
 def small():
     subject = tw.calibrate(tw.load(SMALL))
     return subject, plain_model(subject)
-
-
-def ours(subject, targets, doses, prompts, horizon):
-    return list(tw.sweep(subject, targets, tw.Behavior(prompts, horizon=horizon), doses, gate="paper").to_frame().reply)
-
-
-def versus(name, subject, peer, *work, size):
-    """Print one line of ours against a peer, and give both times."""
-    (mine, replies), (theirs, expected) = timed(ours, subject, *work), timed(peer, subject, *work, size)
-    same = sum(a == b for a, b in zip(replies, expected, strict=True))
-    print(
-        f"{name:<34} ours {mine:6.1f} s  peer {theirs:6.1f} s  {theirs / mine:4.1f}x  same {same}/{len(replies)}",
-        flush=True,
-    )
-    return mine, theirs
-
-
-def transformers_peer(model):
-    return lambda *args: peer_sweep(model, *args)
 
 
 @cache
@@ -75,23 +56,31 @@ def best_size():
 
 def product_seconds(subject, *work):
     """The time that a sweep spends inside matrix products: what it would take if all else were free."""
-    spent, forward = [], Product.forward
-    Product.forward = lambda self, x: (pair := timed(forward, self, x), spent.append(pair[0]))[0][1]
-    try:
+    spent = []
+
+    def clocked(method):
+        def call(*args):
+            seconds, result = timed(method, *args)
+            spent.append(seconds)
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for owner, name in ((Product, "forward"), (Product, "columns"), (Head, "_contenders")):
+            stack.enter_context(patch.object(owner, name, clocked(getattr(owner, name))))
         return timed(ours, subject, *work)[0], sum(spent)
-    finally:
-        Product.forward = forward
 
 
 def sweep():
     subject, model = small()
     work = DOSES, QUESTIONS, 32
-    versus("layer 20, peer in one batch", subject, transformers_peer(model), [tw.Neuron(20, 100)], *work, size=300)
+    versus("layer 20, peer in one batch", subject, partial(peer_sweep, model), [tw.Neuron(20, 100)], *work, size=300)
     times = [
         versus(
             f"layer {n}, peer at its best size",
             subject,
-            transformers_peer(model),
+            partial(peer_sweep, model),
             [tw.Neuron(n, 100)],
             *work,
             size=best_size(),
@@ -117,83 +106,15 @@ def others():
 
     subject, model = small()
     work = [tw.Neuron(15, 100)], DOSES[::3][:8], QUESTIONS, 32
-    versus("transformers, 96 rows", subject, transformers_peer(model), *work, size=96)
+    versus("transformers, 96 rows", subject, partial(peer_sweep, model), *work, size=96)
     versus("TransformerLens generate, 96 rows", subject, lens_sweep, *work, size=96)
     wrapped = LanguageModel(plain_model(subject), tokenizer=subject.model.tokenizer)
     versus("nnsight, 96 rows", subject, lambda *args: nnsight_sweep(wrapped, *args), *work, size=96)
 
 
-def breadth():
-    def case(name, subject, model, neurons=1, prompts=UNEVEN[:4], horizon=16, depth=0.5):
-        targets = [tw.Neuron(int(depth * subject.n_layers), 100 + i) for i in range(neurons)]
-        for warm in (ours, lambda *args: peer_sweep(model, *args, 96)):
-            warm(subject, targets[:1], [0.1], prompts[:1], 2)
-        versus(name, subject, transformers_peer(model), targets, [-0.4, 0.2, 0.4], prompts, horizon, size=96)
-
-    subject, model = small()
-    case("base", subject, model)
-    case("100 neurons", subject, model, neurons=100)
-    case("120 prompts", subject, model, prompts=UNEVEN)
-    case("256 tokens", subject, model, horizon=256)
-    case("early layer", subject, model, depth=0.05)
-    case("late layer", subject, model, depth=0.95)
-    with subject.model.hooks(fwd_hooks=[("blocks.0.hook_resid_pre", lambda resid, hook: resid)]):
-        case("a user's hook attached", subject, model)
-    for name, checkpoint, dtype in (("bf16", SMALL, "bfloat16"), ("GPT-2", GPT2, None), ("SmolLM2-1.7B", LARGE, None)):
-        other = tw.calibrate(tw.load(checkpoint, dtype=dtype), UNEVEN[:4])
-        case(name, other, plain_model(other))
-
-
 def hooked():
-    subject = tw.calibrate(hooked_transformer(SMALL))
-    versus(
-        "HookedTransformer, own generate",
-        subject,
-        lens_sweep,
-        [tw.Neuron(15, 100)],
-        DOSES[::3][:8],
-        QUESTIONS,
-        32,
-        size=96,
-    )
-    versus(
-        "HookedTransformer, base case",
-        subject,
-        transformers_peer(plain_model(subject)),
-        [tw.Neuron(15, 100)],
-        [-0.4, 0.2, 0.4],
-        UNEVEN[:4],
-        16,
-        size=96,
-    )
-
-
-def peak_growth(function, *args):
-    """Seconds, by how many MB the process grew at its peak, and the result."""
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
-
-    def watch():
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
-
-    threading.Thread(target=watch).start()
-    seconds, result = timed(function, *args)
-    done.set()
-    return seconds, (max(sizes) - sizes[0]) / 1e6, result
-
-
-def scaling():
-    subject = tw.calibrate(small()[0].model, memory=5e8)
-    for neurons, prompts in ((3, 12), (30, 12), (3, 120)):
-        targets = [tw.Neuron(15, i) for i in range(neurons)]
-        seconds, growth, _ = peak_growth(
-            ours, subject, targets, [0.3], [f"{i}. {QUESTIONS[i % 12]}" for i in range(100, 100 + prompts)], 16
-        )
-        print(
-            f"{neurons} neurons, {prompts} prompts: {seconds:.1f} s, peak growth {growth:.0f} MB of a 500 MB budget",
-            flush=True,
-        )
+    subject, work = tw.calibrate(hooked_transformer(SMALL)), ([tw.Neuron(15, 100)], DOSES[::3][:8], QUESTIONS, 32)
+    versus("HookedTransformer, own generate", subject, lens_sweep, *work, size=96)
 
 
 def attribution():
@@ -232,9 +153,8 @@ def attribution():
         ]
 
     neurons = subject.random_neurons(64, seed=0)
-    for pool in (neurons[::8], neurons):
-        mine, growth, found = peak_growth(tw.attribute, subject, behavior, pool)
-        print(f"β of {len(pool)} neurons: {mine:.1f} s, peak growth {growth:.0f} MB", flush=True)
+    mine, found = timed(tw.attribute, subject, behavior, neurons)
+    print(f"β of 64 neurons: {mine:.1f} s", flush=True)
     theirs, expected = timed(loop, neurons[2::4])  # every fourth, counted four times
     gap = (found.to_frame().beta[2::4] / expected - 1).abs().max()
     print(f"a loop of hvp: {4 * theirs:.0f} s, {4 * theirs / mine:.1f}x ours; largest relative difference {gap:.1e}")
@@ -257,5 +177,5 @@ def screen():
 
 if __name__ == "__main__":
     print(machine())
-    for section in sys.argv[1:] or ["sweep", "search", "breadth", "scaling", "attribution", "screen"]:
+    for section in sys.argv[1:] or ["sweep", "search", "attribution", "screen"]:
         globals()[section]()

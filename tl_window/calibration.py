@@ -84,13 +84,20 @@ def calibrate(
 def _has_post_norm(subject: Subject) -> bool:
     """Dose a neuron through its activation and by injection, and see whether the residual moves alike."""
     dense = [layer for layer, width in enumerate(subject.engine.lens.widths) if width]
-    prompt, gaps = subject.generic[0].prompt, []
-    for layer in dense[len(dense) // 4 :: max(1, len(dense) // 3)]:
-        neuron, site = Neuron(layer, int(subject.budgets(layer).argmin())), Site("resid", layer)
-        rows = [Row(prompt, subject.writes([Dose(neuron, 1.0, mode)])) for mode in ("inject", "neuron")]
-        with torch.no_grad():
-            injected, driven = subject.engine.forward(rows, {site: Tensor.float}).seen[site]
-        gaps.append(float((injected - driven).norm() / injected.norm()))
+    layers, prompt = dense[len(dense) // 4 :: max(1, len(dense) // 3)], subject.generic[0].prompt
+    neurons = [Neuron(layer, int(subject.budgets(layer).argmin())) for layer in layers]
+    pairs = [[Row(prompt, subject.writes([Dose(n, 1.0, mode)])) for mode in ("inject", "neuron")] for n in neurons]
+
+    @torch.no_grad()
+    def work(part: slice) -> list[float]:
+        sites = [Site("resid", layer) for layer in layers[part]]
+        seen = subject.engine.forward(
+            [row for pair in pairs[part] for row in pair], dict.fromkeys(sites, Tensor.float)
+        ).seen
+        moved = (seen[site][2 * i : 2 * i + 2] for i, site in enumerate(sites))
+        return [float((injected - driven).norm() / injected.norm()) for injected, driven in moved]
+
+    gaps = [gap for batch in subject.engine.batches(pairs, work, "calibrating") for gap in batch]
     return 2 * sum(gap > 0.05 for gap in gaps) > len(gaps)
 
 

@@ -1,9 +1,11 @@
 """The `tl-window` command. It imports the heavy libraries only once there is work to do."""
 
+import gc
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -137,6 +139,17 @@ def _speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+@contextmanager
+def _starting_up() -> Iterator[None]:
+    """Imports and a model make a million lasting objects. Searching them for garbage takes seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run(
     job: Callable[[Any, Any], Any],
     model: str,
@@ -147,9 +160,10 @@ def _run(
     dtype: str | None,
     memory: float | None,
 ) -> None:
-    import torch
+    with _starting_up():
+        import torch
 
-    from tl_window.storage.team import launched
+        from tl_window.storage.team import launched
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold characters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -162,8 +176,9 @@ def _run(
         chosen = tw.read_behavior(behavior) if is_file else tw.behaviors.named(behavior)
         for field in needs:
             chosen.need(field)
-        subject = tw.calibrate(tw.load(model, device, dtype), memory=None if memory is None else memory * 2**30)
-        result = job(subject, chosen)
+        with _starting_up():
+            loaded = tw.load(model, device, dtype)
+        result = job(tw.calibrate(loaded, memory=None if memory is None else memory * 2**30), chosen)
     except (ValueError, OSError, ImportError, MemoryError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None

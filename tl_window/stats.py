@@ -1,8 +1,8 @@
 """Crossings and intervals."""
 
 import numpy as np
+import scipy  # it loads `scipy.stats` on first use, which a plain sweep never reaches
 from numpy.typing import ArrayLike, NDArray
-from scipy import stats
 
 Floats = NDArray[np.float64]
 
@@ -28,7 +28,7 @@ def wilson(successes: ArrayLike, trials: ArrayLike, confidence: float = 0.95) ->
     counts = np.stack(np.broadcast_arrays(np.asarray(successes, int), np.asarray(trials, int)), -1)
     distinct, index = np.unique(counts.reshape(-1, 2), axis=0, return_inverse=True)
     bounds = [
-        stats.binomtest(k, n).proportion_ci(confidence, "wilson") if n else (np.nan, np.nan)
+        scipy.stats.binomtest(k, n).proportion_ci(confidence, "wilson") if n else (np.nan, np.nan)
         for k, n in distinct.tolist()
     ]
     both = np.array(bounds, float).reshape(-1, 2)[index.ravel()].reshape(counts.shape)
@@ -42,7 +42,7 @@ def mean_interval(values: ArrayLike, confidence: float = 0.95, seed: int = 0) ->
         return np.nan, np.nan
     if np.ptp(values) == 0:
         return float(values[0]), float(values[0])
-    low, high = stats.bootstrap((values,), np.mean, confidence_level=confidence, rng=seed).confidence_interval
+    low, high = scipy.stats.bootstrap((values,), np.mean, confidence_level=confidence, rng=seed).confidence_interval
     return float(low), float(high)
 
 
@@ -71,4 +71,4 @@ def edge_interval(edges: ArrayLike, confidence: float) -> tuple[float, float]:
 
 def spearman(x: ArrayLike, y: ArrayLike) -> float:
     """The rank correlation of two series."""
-    return float(stats.spearmanr(x, y).statistic)
+    return float(scipy.stats.spearmanr(x, y).statistic)

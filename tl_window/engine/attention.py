@@ -14,7 +14,12 @@ from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from tl_window.engine.trie import Nodes
 
 LANE_WIDTH = 64
-GATHER_BYTES = {"cpu": 2 * 2**20}  # small enough to stay in the processor's cache
+GATHER_BYTES = {"cpu": 4 * 2**20}  # small enough to stay in the processor's cache
+
+
+def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a rollout keeps keys and values. On a CPU, only fp32 can be attended to in place."""
+    return torch.promote_types(dtype, torch.float32) if device.type == "cpu" else dtype
 
 
 class _Links(NamedTuple):
@@ -22,7 +27,7 @@ class _Links(NamedTuple):
 
     keys: Int[Tensor, "query key"]
     bias: Float[Tensor, "query key"]  # −inf where a key is not seen
-    pattern: Tensor  # the keys that are seen, as a sparse matrix
+    pattern: Tensor  # the keys that are seen, as a sparse matrix that takes their scores
     place: Int[Tensor, "query_key"]  # where each key stands among the pattern's values
 
 
@@ -101,8 +106,8 @@ class Lanes:
         if kind not in self._links:
             self._links[kind] = self._link(*kind)
         links, vectors = self._links[kind], pool.flatten(0, 2)
-        sampled = torch.sparse.sampled_addmm(links.pattern, q.flatten(0, 1), vectors.T, beta=0, alpha=scale)
-        scores = _capped(sampled.values(), softcap).index_select(0, links.place).view_as(links.bias)
+        torch.sparse.sampled_addmm(links.pattern, q.flatten(0, 1), vectors.T, beta=0, alpha=scale, out=links.pattern)
+        scores = _capped(links.pattern.values(), softcap).index_select(0, links.place).view_as(links.bias)
         weights = scores.add_(links.bias).softmax(-1)
         values = vectors[pool.shape[2] :]  # a value stands this far after its key
         return embedding_bag(links.keys, values, mode="sum", per_sample_weights=weights).view(q.shape)

@@ -17,7 +17,7 @@ VECTOR = 16  # fp32 numbers in the widest register
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     differentiated = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    dense = weight.is_contiguous() or weight.T.is_contiguous()  # on a strided weight it is 1,000 times slower
+    dense = weight.is_contiguous() or weight.T.is_contiguous()  # a strided second operand is 1,000 times slower
     return dense and not differentiated and x.is_cpu and x.dtype == weight.dtype == torch.float32
 
 
@@ -28,12 +28,12 @@ def _onednn(
     if not _suits_onednn(x, weight):
         return nn.functional.linear(x, weight, bias)
     product = torch.ops.mkldnn._linear_pointwise.default
-    by_feature = x.ndim == 2 and x.stride(0) == 1
+    by_feature = x.ndim == 2 and x.T.is_contiguous()
     if not (weight.is_contiguous() and (by_feature or x.numel() <= FEW_TOKENS * x.shape[-1])):
         return product(x, weight, bias, "none", [], "")
     # oneDNN repacks its second operand on every call. Passing the tokens there spares the weights, but gives
     # the output feature by feature, and turning that back only pays when the tokens are few.
-    y = product(weight, x.flatten(0, -2), None, "none", [], "").T
+    y = product(weight, x if by_feature else x.flatten(0, -2).contiguous(), None, "none", [], "").T
     y = y if by_feature else y.contiguous().view(*x.shape[:-1], -1)
     return y if bias is None else y.add_(bias)
 

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
 from typing import Any
 
 import torch
@@ -68,27 +67,17 @@ class Lens:
         return f"blocks.{site.layer + 1}.hook_resid_pre"
 
     def modules(self) -> list[nn.Module]:
-        wrapped = self.wrapped.modules() if self.wrapped is not None else ()
-        return list(dict.fromkeys(chain(self.model.modules(), wrapped)))
+        seen: set[nn.Module] = set()  # a bridge and the model that it wraps share most of their modules
+        roots = (root for root in (self.model, self.wrapped) if root is not None)
+        return [module for root in roots for _, module in root.named_modules(seen)]
 
-    def user_hooks(self) -> int:
+    def user_hooks(self, within: nn.Module | None = None) -> int:
         """How many hooks the user has attached, leaving out those that the libraries install themselves."""
         kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-        hooks = (hook for module in self.modules() for kind in kinds for hook in vars(module)[kind].values())
+        modules = self.modules() if within is None else within.modules()
+        hooks = (hook for module in modules for kind in kinds for hook in vars(module)[kind].values())
         libraries = ("transformers.", "transformer_lens.model_bridge")
         return sum(not (getattr(hook, "__module__", None) or "").startswith(libraries) for hook in hooks)
-
-    @contextmanager
-    def without_dropout(self) -> Iterator[None]:
-        """Put the model in evaluation mode, and each module back as it was afterwards."""
-        training = [module for module in self.modules() if module.training]
-        try:
-            for module in training:
-                module.training = False
-            yield
-        finally:
-            for module in training:
-                module.training = True
 
     @contextmanager
     def without_weight(self, layer: int, neuron: int, dimension: int) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import psutil
 import torch
 
+from tl_window.engine.attention import cache_dtype
 from tl_window.engine.lens import Lens
 
 CPU_DEFAULT = 4 * 2**30  # larger batches are no faster on a CPU
@@ -29,6 +30,7 @@ class Footprint:
         cfg = lens.model.cfg
         self._size = max(lens.dtype.itemsize, 4 * bool(graphs))
         self._kv = 2 * lens.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
+        self._kv_size = max(self._size, cache_dtype(lens.device, lens.dtype).itemsize)
         self._heads, self._vocab, self._padded = cfg.n_heads, cfg.d_vocab, padded
         self._block = 8 * lens.d_model + 4 * (max(lens.widths) or 4 * lens.d_model)
         self._kept_blocks = graphs * lens.n_layers
@@ -37,7 +39,7 @@ class Footprint:
         scores = 3 * self._heads * tokens
         total = tokens * self._block + self._kept_blocks * tokens * (self._block + scores)
         total += 2 * reads * self._vocab * bool(self._kept_blocks or self._padded)
-        total += (tokens + steps) * self._kv * bool(steps or self._padded)
         if self._padded:
             total += (tokens + steps) * (scores + 2 * self._vocab)
-        return total * self._size + self._heads * tokens**2  # the last term is attention masks
+        cache = (tokens + steps) * self._kv * self._kv_size * bool(steps or self._padded)
+        return total * self._size + cache + self._heads * tokens**2  # the last term is attention masks

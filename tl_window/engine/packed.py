@@ -10,14 +10,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tl_window.engine.attention import Lanes
+from tl_window.engine.attention import Lanes, cache_dtype
 from tl_window.engine.head import Head
 from tl_window.engine.kernels import Product
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Edits, Row, Site
 from tl_window.engine.trie import Ints, Nodes, Trie
 
-CHUNK_NODES = {"cpu": 640}  # keeps a block's temporaries in the processor's cache
+CHUNK_NODES = {"cpu": 1024}  # keeps a block's temporaries in the processor's cache
 
 
 @runtime_checkable
@@ -164,10 +164,12 @@ class PackedBatch:
         window: int | None,
         softcap: float | None,
     ) -> Float[Tensor, "node head d_head"]:
-        pool = new = torch.stack([k, v], 1)
-        if self._steps or len(new) < len(nodes.first):
-            if layer not in self._pools:
-                self._pools[layer] = new.new_empty(len(nodes.first) + self._steps * len(self._rows), *new.shape[1:])
-            pool = self._pools[layer]
-            pool[nodes.offset :][chunk.part] = new
-        return chunk.lanes.attend(q, pool, scale, window, softcap)
+        if not self._steps and len(k) == len(nodes.first):  # nothing else will attend to these
+            return chunk.lanes.attend(q, torch.stack([k, v], 1), scale, window, softcap)
+        if layer not in self._pools:
+            slots = len(nodes.first) + self._steps * len(self._rows)
+            dtype = cache_dtype(k.device, k.dtype) if self._steps else k.dtype
+            self._pools[layer] = k.new_empty(slots, 2, *k.shape[1:], dtype=dtype)
+        pool, first = self._pools[layer], nodes.offset + chunk.part.start
+        pool[first : first + len(k), 0], pool[first : first + len(k), 1] = k, v
+        return chunk.lanes.attend(q.to(pool.dtype), pool, scale, window, softcap).to(q.dtype)

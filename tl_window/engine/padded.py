@@ -1,14 +1,14 @@
 """The route through the model's own forward pass and hook points: slower, and right for every model."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from tl_window.engine.kernels import UseOneDNN
@@ -27,7 +27,9 @@ class PaddedBatch:
         self._left, self._caching = steps > 0, cache and steps > 0
         self._cache: Any = None
         self._points = lens.model.hook_dict
-        self._last_logits_only = self._caching and lens.wrapped is not None and not lens.user_hooks()
+        self._training = [module for module in lens.modules() if module.training]
+        # A hook outside the blocks might read the logits of every position.
+        self._last_logits_only = self._caching and lens.user_hooks() == lens.user_hooks(lens.model.blocks)
         pad = partial(pad_sequence, batch_first=True, padding_side="left" if self._left else "right")
         self._tokens = pad([torch.tensor(row.tokens) for row in rows]).to(self._device)
         self._position = pad([torch.arange(len(row.tokens)) for row in rows], padding_value=-1).to(self._device)
@@ -75,7 +77,7 @@ class PaddedBatch:
 
         sites = {*self._edits.sites, *watch}
         with ExitStack() as stack:
-            stack.enter_context(self._lens.without_dropout())
+            stack.enter_context(_without_dropout(self._training))
             if self._kernel == "onednn" and not torch.is_grad_enabled():
                 stack.enter_context(UseOneDNN())
             for site in sites:
@@ -110,3 +112,15 @@ class PaddedBatch:
 
             self._cache = TransformerLensKeyValueCache.init_cache(model.cfg, self._device, len(tokens))
         return model(tokens, attention_mask=mask[:, -new:], past_kv_cache=self._cache)
+
+
+@contextmanager
+def _without_dropout(training: Sequence[nn.Module]) -> Iterator[None]:
+    """Put these modules in evaluation mode, and back afterwards."""
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
