@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,14 @@ settings.load_profile("seeded")
 
 KINDS = [(family, "bridge") for family in tiny.CONFIGS]
 KINDS += [(family, "hooked") for family in tiny.CONFIGS if tiny.HAS_HOOKED and family != "qwen3_5"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _spare_the_libraries():
+    """Keep the collector from searching a million imported objects for garbage, again and again."""
+    import transformer_lens  # noqa: F401
+
+    gc.freeze()
 
 
 @dataclass

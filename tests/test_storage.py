@@ -152,10 +152,10 @@ def test_a_folder_made_with_other_settings_is_refused_and_untouched(planted, lla
 def test_an_interrupt_leaves_the_finished_replies_on_the_subject(small_batches, monkeypatch):
     rollout, calls = small_batches.engine.rollout, iter(range(9))
 
-    def interrupted(*args):
+    def interrupted(*args, **options):
         if next(calls) == 2:
             raise KeyboardInterrupt
-        return rollout(*args)
+        return rollout(*args, **options)
 
     monkeypatch.setattr(small_batches.engine, "rollout", interrupted)
     with pytest.raises(KeyboardInterrupt):

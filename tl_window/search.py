@@ -24,6 +24,7 @@ Side = tuple[Target, int]  # a branch, as its target and sign
 RUNGS = [g for g in ladder() if g > 0]
 SCOUTS = 3  # prompts that try a rung first; each rung takes the next three
 FIRST_CLIMB, CLIMB = 11, 3  # rungs added in the first round, and in each after it
+AT_CEILING, AT_STRAY = 12, 5  # prompts for a rung whose scouts disagree: beside the ceiling, and below it
 LIKELY, SURE = 0.8, 0.95  # the confidence with which a rung is called coherent, and collapsed: that ends its branch
 
 
@@ -59,9 +60,9 @@ class Policy:
         for i, rung in enumerate(rungs[:ceiling]):
             last = i == ceiling - 1 and ceiling < len(rungs)
             if (last or not all(rung.coherent.values())) and not self._holds(rung):
-                wants[i] = self._more(rung, 12 if last else 5)  # a stray collapse is seldom the ceiling
+                wants[i] = self._more(rung, AT_CEILING if last else AT_STRAY)
         if ceiling < len(rungs) and not self._fails(rungs[ceiling:]):
-            wants[ceiling] = self._more(rungs[ceiling], 12)
+            wants[ceiling] = self._more(rungs[ceiling], AT_CEILING)
         for i, rung in enumerate(rungs[: ceiling + 1]):
             if self._is_lead(rung):
                 wants[i] = self.prompts
@@ -94,8 +95,10 @@ class Policy:
 
     def _more(self, rung: Rung, least: int) -> int:
         """How many prompts to give a rung that is in doubt. A round costs as much as dozens of replies."""
-        run, agreed = len(rung.coherent), len(set(rung.coherent.values())) == 1
-        return min(max(run + 1, 4) if agreed else least if run < least else 3 * run, self.prompts)
+        run = len(rung.coherent)
+        if len(set(rung.coherent.values())) == 1:
+            least = 4  # four that agree are sure
+        return min(least if run < least else 3 * run, self.prompts)
 
 
 @cache

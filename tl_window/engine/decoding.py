@@ -85,7 +85,7 @@ class _Probes:
 
     def __init__(self, lens: Lens, rows: Sequence[Row]) -> None:
         self._centred = lens.centred
-        self._sites = [row.probe and row.probe.site for row in rows]
+        self._sites = [row.probe.site if row.probe else None for row in rows]
         blank = torch.zeros(lens.d_model)
         vectors = [blank if row.probe is None or row.probe.vector is None else row.probe.vector for row in rows]
         self._vectors = torch.stack(vectors).to(lens.device)
@@ -110,8 +110,8 @@ class _Keeper:
             Site("unwritten", block - 1) if keep and block and not row.opening else None
             for row, block in zip(rows, blocks, strict=True)
         ]
-        self._resid = torch.empty(len(rows) * keep, horizon, lens.d_model, dtype=lens.dtype, device=lens.device)
-        self._steps = 0
+        self._resid: Float[Tensor, "row step d_model"] | None = None
+        self._horizon, self._steps = horizon, 0
 
     def watch(self, live: Sequence[int]) -> dict:
         """The watch for the next step."""
@@ -119,9 +119,13 @@ class _Keeper:
         return _watch(self._sites, live, self._put)
 
     def _put(self, row: Int[Tensor, "kept"], resid: Float[Tensor, "kept d_model"]) -> Float[Tensor, "kept d_model"]:
+        if self._resid is None:
+            self._resid = resid.new_empty(len(self._sites), self._horizon, resid.shape[1])
         self._resid[row, self._steps - 1] = resid
         return resid
 
     def known(self, row: int, tokens: Sequence[int]) -> Known | None:
         site, run = self._sites[row], tuple(tokens[:-1])  # the last token may never have gone through the model
-        return site and Known(site.layer + 1, run, self._resid[row, : len(run)])
+        if site is None or self._resid is None:
+            return None
+        return Known(site.layer + 1, run, self._resid[row, : len(run)])

@@ -54,7 +54,7 @@ class PackedBatch:
         self._twin, self._rows, self._steps, self._device = twin, rows, steps, device
         self._trie = Trie(rows, steps)
         self._edits = Edits(rows, device)
-        self._head = twin.head and Head(twin.head)
+        self._head = None if twin.head is None else Head(twin.head)
         self._pools: dict[int, Tensor] = {}
 
     def prefill(self, watch: Watch) -> Readout:
@@ -111,11 +111,8 @@ class PackedBatch:
             return resid
         resid, joining = resid[self._tensor(source)], np.flatnonzero(source < 0)
         if len(joining):
-            known = []
-            for part in np.split(joining, np.flatnonzero(np.diff(nodes.row[joining])) + 1):
-                row = self._rows[nodes.row[part[0]]]
-                assert row.known is not None
-                known.append(row.known.resid[self._tensor(nodes.position[part] - len(row.prompt))])
+            runs = np.split(joining, np.flatnonzero(np.diff(nodes.row[joining])) + 1)
+            known = [self._rows[nodes.row[run[0]]].known_at(int(nodes.position[run[0]]), len(run)) for run in runs]
             resid[self._tensor(joining)] = torch.cat(known)
         return resid
 

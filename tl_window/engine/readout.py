@@ -29,55 +29,50 @@ class Readout:
     seen: dict[Site, Tensor]
     head: Head | None = None
 
-    def _chunks(self, wanted: Int[Tensor, "read"] | None) -> Iterator[Iterator[Slab]]:
-        """The logits of a few states at a time.
-
-        Given a `wanted` token for each read, the slabs may leave out all but those and each state's likeliest.
-        """
+    def _chunks(self) -> Iterator[Float[Tensor, "chunk d"]]:
         # Logits dwarf everything else in a pass, and on a CPU a fresh large tensor costs more than filling it.
-        most, first = 128 if self.states.is_cpu and self.head is None else 1024, 0
-        for chunk in map(self.unembed, self.states.tensor_split(-(-len(self.states) // most))):
-            if self.head is None:
-                yield iter([Slab(torch.arange(chunk.shape[1], device=chunk.device), chunk)])
-            else:
-                here = (self.index >= first) & (self.index < first + len(chunk))
-                yield self.head.slabs(chunk, None if wanted is None else wanted[here])
-            first += len(chunk)
+        most = 128 if self.states.is_cpu and self.head is None else 1024
+        return map(self.unembed, self.states.tensor_split(-(-len(self.states) // most)))
+
+    def _slabs(self, chunk: Float[Tensor, "chunk d"], wanted: Int[Tensor, "wanted"] | None = None) -> Iterator[Slab]:
+        if self.head is None:
+            return iter([Slab(torch.arange(chunk.shape[1], device=chunk.device), chunk)])
+        return self.head.slabs(chunk, wanted)
 
     def logits(self) -> Float[Tensor, "read vocab"]:
-        return torch.cat([torch.cat([slab.logits for slab in slabs], -1) for slabs in self._chunks(None)])[self.index]
+        wholes = [torch.cat([slab.logits for slab in self._slabs(chunk)], -1) for chunk in self._chunks()]
+        return torch.cat(wholes)[self.index]
 
     def greedy(self) -> list[int]:
         """Each read's likeliest token, or `NOT_FINITE`. This is a decode step's one wait for the device."""
-        chunks = self._chunks(torch.zeros_like(self.index))  # any wanted token will do
-        return torch.cat([_likeliest(slabs) for slabs in chunks])[self.index].tolist()
+        no_others = self.index[:0]
+        return torch.cat([_likeliest(self._slabs(chunk, no_others)) for chunk in self._chunks()])[self.index].tolist()
 
     def log_probs(self, tokens: Sequence[int]) -> Float[Tensor, "read"]:
         """The log-probability of one token at each read, in nats."""
-        wanted = torch.tensor(tokens, device=self.index.device)
-        return self._relative(wanted, self._chunks(None), torch.logsumexp)
+        return self._relative(tokens, to_best=False)
 
     def regret(self, tokens: Sequence[int]) -> Float[Tensor, "read"]:
         """By how many nats the model prefers its own choice to one token at each read."""
-        wanted = torch.tensor(tokens, device=self.index.device)
-        return -self._relative(wanted, self._chunks(wanted), torch.amax)
+        return -self._relative(tokens, to_best=True)
 
-    def _relative(
-        self, wanted: Int[Tensor, "read"], chunks: Iterator[Iterator[Slab]], total: Callable[[Tensor, int], Tensor]
-    ) -> Float[Tensor, "read"]:
-        """The wanted token's logit at each read, less the `total` of the logits there."""
-        picked, totals, state = torch.zeros(len(wanted), device=wanted.device), [], self.index
-        for slabs in chunks:
-            parts = []
-            for tokens, logits in slabs:
-                logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-                row = state.clamp(0, len(logits) - 1)
-                column = torch.searchsorted(tokens, wanted).clamp(max=len(tokens) - 1)
-                picked = torch.where((row == state) & (tokens[column] == wanted), logits[row, column], picked)
-                parts.append(total(logits, -1))
-            totals.append(total(torch.stack(parts), 0))
-            state = state - len(totals[-1])
-        return (picked - torch.cat(totals)[self.index]).clamp(min=-1e4)  # a banned token's −inf must not reach a mean
+    def _relative(self, tokens: Sequence[int], to_best: bool) -> Float[Tensor, "read"]:
+        """One token's logit at each read, less the highest logit there, or less their log-sum-exp."""
+        total: Callable[[Tensor, int], Tensor] = torch.amax if to_best else torch.logsumexp
+        asked, first, order, values = torch.tensor(tokens, device=self.index.device), 0, [], []
+        for chunk in self._chunks():
+            reads = ((self.index >= first) & (self.index < first + len(chunk))).nonzero()[:, 0]
+            state, wanted = self.index[reads] - first, asked[reads]
+            picked, totals = torch.zeros(len(reads), device=reads.device), []
+            for shown, narrow in self._slabs(chunk, wanted if to_best else None):
+                logits = narrow.to(torch.promote_types(narrow.dtype, torch.float32))
+                column = torch.searchsorted(shown, wanted).clamp(max=len(shown) - 1)
+                picked = torch.where(shown[column] == wanted, logits[state, column], picked)
+                totals.append(total(logits, -1))
+            order.append(reads)
+            values.append(picked - total(torch.stack(totals), 0)[state])
+            first += len(chunk)
+        return torch.cat(values)[torch.cat(order).argsort()].clamp(min=-1e4)  # a banned token's −inf must reach no mean
 
 
 def _likeliest(slabs: Iterator[Slab]) -> Int[Tensor, "state"]:

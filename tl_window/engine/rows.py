@@ -82,6 +82,11 @@ class Row:
         run = self.tokens[len(self.prompt) :] if self.known and not self.writes else ()
         return self.known.block if self.known and run and self.known.tokens[: len(run)] == run else 0
 
+    def known_at(self, position: int, count: int) -> Float[Tensor, "count d_model"]:
+        """The known residuals of `count` of the opening's tokens, from a position on."""
+        assert self.known is not None
+        return self.known.resid[position - len(self.prompt) :][:count]
+
     def span(self, write: Write) -> tuple[int, int]:
         """The positions at which a write acts, end excluded."""
         last = len(self.prompt) - 1
