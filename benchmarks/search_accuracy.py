@@ -1,6 +1,6 @@
 """Does `tw.find_windows` find what the full ladder finds? Usage: python benchmarks/search_accuracy.py FOLDER
 
-The ladders take a quarter of an hour on two cores. They are kept in FOLDER, and a second run reads them back.
+The ladders take half an hour on two cores. They are kept in FOLDER, and a second run reads them back.
 """
 
 import sys
@@ -24,7 +24,10 @@ CASES = [
     (MEDIUM, "numbered_list", ["L15/F2085", "L23/F367"], 0, 0),
     (MEDIUM, "operator", ["L21/F1327"], 0, 0),
     (SMALL, "language:zh", [], 4, 12),
+    (SMALL, "json", [], 4, 5),
+    (MEDIUM, "sort_direction", [], 3, 1),
 ]
+UNSEEN = 2  # the last cases, whose ladders were run after the search's settings were fixed
 
 
 def gives_product(prompt, reply):
@@ -53,13 +56,18 @@ def main(folder):
         tables.append(
             tw.windows(ladder).to_frame().merge(found.to_frame(), on=["target", "sign"], suffixes=("", "_found"))
         )
-    both = pd.concat(tables)
+    print(f"the search ran {searched:,} of {swept:,} replies")
+    for part in (tables, tables[-UNSEEN:]):
+        compare(pd.concat(part))
+
+
+def compare(both):
     is_open = both.verdict == "open"
     pairs = np.concatenate(
         [both[[edge, f"{edge}_found"]].dropna(how="all") for edge in ("trigger", "control_end", "ceiling")]
     )
     close = np.abs(pairs[:, 0] - pairs[:, 1]) <= 0.05  # an edge that only one side reached counts as far
-    print(f"{len(both) // 2} neurons; the search ran {searched:,} of {swept:,} replies")
+    print(f"\n{both.target.count() // 2} neurons; verdicts {both.verdict.value_counts().to_dict()}")
     print(f"open windows found: {(both.verdict_found[is_open] == 'open').sum()} of {is_open.sum()}")
     print(f"falsely open: {(both.verdict_found[~is_open] == 'open').sum()}")
     print(f"same verdict: {(both.verdict == both.verdict_found).sum()} of {len(both)}")

@@ -90,7 +90,9 @@ class Product(nn.Module):
         if not (pays and self._linear is _onednn and self.weight.is_contiguous() and _suits_onednn(x, self.weight)):
             return x
         blanks = -len(x) % VECTOR if len(x) > VECTOR else 0
-        return (nn.functional.pad(x, (0, 0, 0, blanks)) if blanks else x).T.contiguous().T
+        laid = x.new_empty(x.shape[1], len(x) + blanks).T
+        laid[: len(x)], laid[len(x) :] = x, 0
+        return laid
 
     def columns(self, x: Float[Tensor, "token d_in"], part: slice | Int[Tensor, "n"]) -> Float[Tensor, "token n"]:
         """Some of the outputs."""
