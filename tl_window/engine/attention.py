@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
-from tl_window.engine.trie import Nodes
+from tl_window.engine.trie import Ints, Nodes
 
 LANE_WIDTH = 64
+LANE_COST = 8  # copying a history takes about as long as this many queries of it
 GATHER_BYTES = {"cpu": 4 * 2**20}  # small enough to stay in the processor's cache
 
 
@@ -39,7 +40,7 @@ class Lanes:
         number = np.arange(len(row))
         starts = np.flatnonzero(np.diff(row, prepend=-1))
         runs = np.diff(starts, append=len(row))
-        width = min(int(np.sort(runs)[len(runs) * 3 // 4]), LANE_WIDTH)
+        width = _cheapest_width(runs)
         column = (number - np.repeat(starts, runs)) % width
         heads = np.flatnonzero(column == 0)
         tails = np.append(heads[1:], len(row)) - 1
@@ -131,6 +132,13 @@ class Lanes:
         return _Links(
             torch.from_numpy(keys).flatten(0, 1), torch.from_numpy(bias), pattern, torch.from_numpy(place).flatten()
         )
+
+
+def _cheapest_width(runs: Ints) -> int:
+    """Narrow lanes copy a long run's history many times, and wide ones pad a short run."""
+    widths = np.arange(1, min(runs.max(), LANE_WIDTH) + 1)
+    lanes = np.ceil(runs[:, None] / widths).sum(0)
+    return int(widths[(lanes * (widths + LANE_COST)).argmin()])
 
 
 def _capped(scores: Float[Tensor, "*score"], softcap: float | None) -> Float[Tensor, "*score"]:

@@ -45,16 +45,18 @@ class Engine:
         *,
         steps: int = 0,
         graphs: int = 0,
+        held: int = 0,
     ) -> Iterator[T]:
         """Call `work` on slices of `groups` that fit in memory. A group's rows always stay together.
 
-        Rows will grow by `steps` tokens, and autograd will keep `graphs` passes' worth of activations.
+        Rows will grow by `steps` tokens, autograd will keep `graphs` passes' worth of activations, and `held`
+        bytes of the budget are spoken for.
 
         When memory runs out all the same, the slice is halved and run again, so `work` must return its
         results and leave no trace of a failed try.
         """
         footprint = Footprint(self.lens, self.router.why_padded() is not None, graphs)
-        budget, start = self._budget(), 0
+        budget, start = self._budget() - held, 0
         with Progress(description, len(groups)) as progress:
             while start < len(groups):
                 stop, cost = self._fit(groups, start, footprint, steps, budget)
@@ -119,8 +121,9 @@ class Engine:
 
         `keep` asks for what an undosed pass over the replies could use again, if that takes little memory.
         """
-        kept_bytes = len(rows) * horizon * self.lens.d_model * self.lens.dtype.itemsize
-        keep = keep and kept_bytes <= KEPT_SHARE * self._budget() and self.router.why_padded() is None
+        kept = len(rows) * horizon * self.lens.d_model * self.lens.dtype.itemsize
+        if not (keep and kept <= KEPT_SHARE * self._budget() and self.router.why_padded() is None):
+            kept = 0
 
         # Without a cache, a user's hook may index positions, so only rows of one length go together.
         def length(i: int) -> int:
@@ -129,17 +132,17 @@ class Engine:
         done: dict[int, Rollout] = {}
         for _, group in groupby(sorted(range(len(rows)), key=length), length):
             numbers = list(group)
-            done.update(zip(numbers, self._rollout([rows[i] for i in numbers], horizon, give_up, keep), strict=True))
+            done.update(zip(numbers, self._rollout([rows[i] for i in numbers], horizon, give_up, kept), strict=True))
         self.passes["rollout"] += len(rows)
         return [done[i] for i in range(len(rows))]
 
-    def _rollout(self, rows: Sequence[Row], horizon: int, give_up: GiveUp | None, keep: bool) -> list[Rollout]:
+    def _rollout(self, rows: Sequence[Row], horizon: int, give_up: GiveUp | None, kept: int) -> list[Rollout]:
         @torch.no_grad()
         def work(part: slice) -> list[Rollout]:
             batch = self.router.open(rows[part], horizon)
-            return decode(batch, self.lens, rows[part], horizon, self.codec.ends, give_up, keep)
+            return decode(batch, self.lens, rows[part], horizon, self.codec.ends, give_up, kept > 0)
 
-        batches = self.batches([[row] for row in rows], work, "generating", steps=horizon)
+        batches = self.batches([[row] for row in rows], work, "generating", steps=horizon, held=kept)
         rollouts = [rollout for batch in batches for rollout in batch]
         # An overflow can reach other rows through a state they share, so only a row's own run convicts it.
         suspects = [i for i, rollout in enumerate(rollouts) if rollout.stop == "non-finite" and len(rows) > 1]
