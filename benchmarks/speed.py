@@ -43,15 +43,12 @@ def small():
 
 @cache
 def best_size():
-    """The peer's fastest batch size, from one batch of each."""
+    """The peer's fastest batch size, among those that divide a sweep evenly."""
     subject, model = small()
-    work = [tw.Neuron(15, 100)]
-    cost = {
-        n: timed(peer_sweep, model, subject, work, DOSES[:: 25 // n][:n], QUESTIONS, 32, 12 * n)[0] / n
-        for n in (4, 8, 12)
-    }
-    print("peer, seconds per dose by batch size:", {12 * n: round(seconds, 2) for n, seconds in cost.items()})
-    return 12 * min(cost, key=cost.get)
+    work = [tw.Neuron(15, 100)], DOSES, QUESTIONS, 32
+    cost = {size: timed(peer_sweep, model, subject, *work, size)[0] for size in (75, 100, 150, 300)}
+    print("peer, seconds by batch size:", {size: round(seconds, 1) for size, seconds in cost.items()})
+    return min(cost, key=cost.get)
 
 
 def product_seconds(subject, *work):
@@ -75,7 +72,6 @@ def product_seconds(subject, *work):
 def sweep():
     subject, model = small()
     work = DOSES, QUESTIONS, 32
-    versus("layer 20, peer in one batch", subject, partial(peer_sweep, model), [tw.Neuron(20, 100)], *work, size=300)
     times = [
         versus(
             f"layer {n}, peer at its best size",

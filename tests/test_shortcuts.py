@@ -13,6 +13,7 @@ from tl_window.engine.head import Head
 from tl_window.engine.kernels import Product
 from tl_window.engine.readout import NOT_FINITE, Readout
 from tl_window.engine.rows import Row
+from tl_window.engine.scratch import Scratch
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
@@ -155,6 +156,24 @@ def test_nothing_is_kept_for_the_gate_when_memory_is_short(llama):
     subject = tw.calibrate(llama.subject.model, PROMPTS, memory=1e3)
     (made,) = subject.engine.rollout([Row(subject.encode(["Hi"])[0])], 8, keep=True)
     assert made.known is None and len(made.tokens) == 8
+
+
+def test_memory_left_by_an_overflowed_rollout_does_not_reach_the_next(llama):
+    subject = tw.calibrate(llama.subject.model, PROMPTS, memory=1e7)
+    expected, blocks = tw.generate(subject, PROMPTS, [], 6), dict(subject.engine.router.scratch._blocks)
+    for block in blocks.values():
+        block.fill_(255)  # NaN, as floats
+    assert tw.generate(subject, PROMPTS, [], 6) == expected
+    assert len(blocks) == 4 and all(subject.engine.router.scratch._blocks[i] is blocks[i] for i in blocks)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 90), st.integers(0, 600)), max_size=12))
+def test_scratch_memory_stays_within_its_limit(requests):
+    scratch = Scratch()
+    for layer, count, limit in requests:
+        scratch.allow(limit)
+        assert scratch.empty(layer, (count,), torch.float32, torch.device("cpu")).shape == (count,)
+        assert sum(block.nbytes for block in scratch._blocks.values()) <= limit
 
 
 def test_a_hook_on_the_logits_sees_every_position(llama):

@@ -15,6 +15,7 @@ from tl_window.engine.head import Head
 from tl_window.engine.kernels import Product
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Edits, Row, Site
+from tl_window.engine.scratch import Scratch
 from tl_window.engine.trie import Ints, Nodes, Trie
 
 CHUNK_NODES = {"cpu": 1024}  # keeps a block's temporaries in the processor's cache
@@ -50,8 +51,8 @@ class _Chunk:
 class PackedBatch:
     """Rows that will take up to `steps` more tokens."""
 
-    def __init__(self, twin: Twin, rows: Sequence[Row], steps: int, device: torch.device) -> None:
-        self._twin, self._rows, self._steps, self._device = twin, rows, steps, device
+    def __init__(self, twin: Twin, rows: Sequence[Row], steps: int, device: torch.device, scratch: Scratch) -> None:
+        self._twin, self._rows, self._steps, self._device, self._scratch = twin, rows, steps, device, scratch
         self._trie = Trie(rows, steps)
         self._edits = Edits(rows, device)
         self._head = None if twin.head is None else Head(twin.head)
@@ -164,9 +165,9 @@ class PackedBatch:
         if not self._steps and len(k) == len(nodes.first):  # nothing else will attend to these
             return chunk.lanes.attend(q, torch.stack([k, v], 1), scale, window, softcap)
         if layer not in self._pools:
-            slots = len(nodes.first) + self._steps * len(self._rows)
-            dtype = cache_dtype(k.device, k.dtype) if self._steps else k.dtype
-            self._pools[layer] = k.new_empty(slots, 2, *k.shape[1:], dtype=dtype)
+            shape = (len(nodes.first) + self._steps * len(self._rows), 2, *k.shape[1:])
+            lasting = partial(self._scratch.empty, layer, dtype=cache_dtype(k.device, k.dtype), device=k.device)
+            self._pools[layer] = lasting(shape) if self._steps else k.new_empty(shape)
         pool, first = self._pools[layer], nodes.offset + chunk.part.start
         pool[first : first + len(k), 0], pool[first : first + len(k), 1] = k, v
         return chunk.lanes.attend(q.to(pool.dtype), pool, scale, window, softcap).to(q.dtype)

@@ -16,6 +16,7 @@ from tl_window.engine.padded import PaddedBatch
 from tl_window.engine.precision import widened
 from tl_window.engine.readout import Batch
 from tl_window.engine.rows import Row, Site, Write
+from tl_window.engine.scratch import Scratch
 
 TOLERANCE = 2e-3
 
@@ -28,6 +29,7 @@ class Router:
         self._twin: BridgeTwin | HookedTwin | None = None
         self._refusal: str | None = None
         self._checked: Any = None
+        self.scratch = Scratch()
         self.frozen = False  # while set, the weights are not looked at again
 
     @property
@@ -54,7 +56,7 @@ class Router:
     def open(self, rows: Sequence[Row], steps: int) -> Batch:
         """A batch of rows that will take up to `steps` more tokens."""
         if self.why_padded() is None and self._twin is not None:
-            return PackedBatch(self._twin, rows, steps, self._lens.device)
+            return PackedBatch(self._twin, rows, steps, self._lens.device, self.scratch)
         return PaddedBatch(self._lens, rows, steps, self.kernel, self.cache)
 
     def _fingerprint(self) -> Any:
@@ -78,7 +80,7 @@ class Router:
 
         # Half precision would hide a real difference in rounding noise, so both sides run in fp32.
         with widened(lens.dtype), torch.no_grad():
-            batch = PackedBatch(twin, rows, 1, lens.device)
+            batch = PackedBatch(twin, rows, 1, lens.device, Scratch())
             batch.prefill({})
             ours = batch.step([0, 1], text[:2], {}).logits()
             whole = [Row(row.prompt, row.writes, (token,)) for row, token in zip(rows, text, strict=False)]

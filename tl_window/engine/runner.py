@@ -19,6 +19,7 @@ from tl_window.progress import Progress
 
 T = TypeVar("T")
 KEPT_SHARE = 1 / 8  # of the memory budget, for residuals that outlive their batch
+SCRATCH_SHARE = {"cpu": 1 / 4}  # and for memory that is reused; a GPU's allocator does that itself
 
 
 class Engine:
@@ -56,7 +57,8 @@ class Engine:
         results and leave no trace of a failed try.
         """
         footprint = Footprint(self.lens, self.router.why_padded() is not None, graphs)
-        budget, start = self._budget() - held, 0
+        budget, start = self._budget(), 0
+        budget -= held + self.router.scratch.allow(SCRATCH_SHARE.get(self.lens.device.type, 0) * budget)
         with Progress(description, len(groups)) as progress:
             while start < len(groups):
                 stop, cost = self._fit(groups, start, footprint, steps, budget)
@@ -72,6 +74,7 @@ class Engine:
                             "model in bfloat16."
                         ) from error
                     self.memory = budget = cost / 2
+                    self.router.scratch.allow(0)
                     continue
                 start = stop
                 yield result
