@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tl_window.engine.kernels import FEW_TOKENS, Product, bfloat16_is_faster
 
 SLAB = 2**20  # numbers that stay in the processor's cache
+PIECE = 2048  # tokens whose weights are rounded at once
 ROUNDING = 2**-8  # the most by which bfloat16 rounds, as a share of the number
 
 
@@ -49,20 +50,28 @@ class Head:
         rough, (longest, weight_error) = x.bfloat16(), self._norms
         summing = x.shape[1] * 2**-22  # the rounding of fp32 sums, here and in the exact product
         error = (x - rough).norm(dim=1) * (longest + weight_error) + x.norm(dim=1) * (weight_error + summing * longest)
-        top, close = torch.full_like(error, -torch.inf), []
-        for weight in self._pieces():
-            logits = nn.functional.linear(rough, weight.bfloat16())
-            top = torch.maximum(top, logits.amax(1))
+        top, close = torch.full_like(error, -torch.inf), rough.new_empty(len(self._product.weight))
+        for part, weight in self._rounded():
+            logits = nn.functional.linear(rough, weight)
+            top.clamp_(min=logits.amax(1))
             # Both logits may be off by the error. Both are then rounded, and so is this floor.
             floor = top - 2 * error - 4 * ROUNDING * (top.abs() + 2 * error)
-            close.append(logits.sub_(floor.bfloat16()[:, None]).amax(0))
-        return (~(torch.cat(close) < 0)).nonzero()[:, 0]  # a NaN rules nothing out
+            close[part] = logits.sub_(floor.bfloat16()[:, None]).amax(0)
+        return (~(close < 0)).nonzero()[:, 0]  # a NaN rules nothing out
 
     @cached_property
     def _norms(self) -> Float[Tensor, "2"]:
         """The longest of the tokens' weight vectors, and the furthest that bfloat16 moves one."""
-        norms = [[w.norm(dim=1).max(), (w - w.bfloat16()).norm(dim=1).max()] for w in self._pieces()]
-        return torch.tensor(norms, device="cpu").amax(0)
+        weight = self._product.weight
+        moved, gap = weight.new_empty(len(weight)), torch.empty_like(weight[:PIECE])
+        for part, rounded in self._rounded():
+            moved[part] = gap[: len(rounded)].copy_(rounded).sub_(weight[part]).norm(dim=1)
+        return torch.stack([weight.norm(dim=1).max(), moved.max()])
 
-    def _pieces(self) -> tuple[Float[Tensor, "token d_model"], ...]:
-        return self._product.weight.split(2048)
+    def _rounded(self) -> Iterator[tuple[slice, Float[Tensor, "token d_model"]]]:
+        """The weights in bfloat16, a piece at a time. One buffer serves all, since fresh ones fragment the heap."""
+        weight = self._product.weight
+        buffer = torch.empty_like(weight[:PIECE], dtype=torch.bfloat16)
+        for start in range(0, len(weight), PIECE):
+            part = slice(start, start + PIECE)
+            yield part, buffer[: len(weight[part])].copy_(weight[part])

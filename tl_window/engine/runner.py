@@ -19,6 +19,7 @@ from tl_window.progress import Progress
 
 T = TypeVar("T")
 KEPT_SHARE = 1 / 8  # of the memory budget, for residuals that outlive their batch
+WORKSPACE = 2**25  # bytes that a pass takes however few its rows
 SCRATCH_SHARE = {"cpu": 1 / 4}  # and for memory that is reused; a GPU's allocator does that itself
 
 
@@ -58,7 +59,8 @@ class Engine:
         """
         footprint = Footprint(self.lens, self.router.why_padded() is not None, graphs)
         budget, start = self._budget(), 0
-        budget -= held + self.router.scratch.allow(SCRATCH_SHARE.get(self.lens.device.type, 0) * budget)
+        scratch = self.router.scratch.allow(SCRATCH_SHARE.get(self.lens.device.type, 0) * budget)
+        budget -= held + scratch + min(WORKSPACE, budget / 4)
         with Progress(description, len(groups)) as progress:
             while start < len(groups):
                 stop, cost = self._fit(groups, start, footprint, steps, budget)
