@@ -44,7 +44,7 @@ def calibrate(
 ) -> Subject:
     """Measure ‖r‖ and the participation ratio of every layer, at the reply positions of generic `prompts`.
 
-    `chat=False` sends plain text even where there is a chat template. `memory` caps a batch, in bytes.
+    `chat=False` sends plain text even where there is a chat template. `memory` caps a call's work, in bytes.
     `fast=False` keeps to the model's own forward pass. `cache=False` also runs the whole, unpadded sequence
     at every step, for hooks of yours that index positions.
     """

@@ -37,7 +37,7 @@ Dtype = Annotated[
     str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="float32 on a CPU, else the model's")
 ]
 Memory = Annotated[
-    float | None, typer.Option(help="The most that a batch may take, in GiB.", show_default="half of what is free")
+    float | None, typer.Option(help="The most to use beyond the model, in GiB.", show_default="half of what is free")
 ]
 
 
