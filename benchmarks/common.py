@@ -99,18 +99,13 @@ def ours(subject, targets, doses, prompts, horizon):
     return list(tw.sweep(subject, targets, tw.Behavior(prompts, horizon=horizon), doses, gate="paper").to_frame().reply)
 
 
-def show(name, mine, theirs):
-    """Print a line of ours against a peer. Each side is its seconds and its replies."""
-    same = sum(a == b for a, b in zip(mine[1], theirs[1], strict=True))
-    times = f"ours {mine[0]:6.2f} s  peer {theirs[0]:6.2f} s  {theirs[0] / mine[0]:4.1f}x"
-    print(f"{name:<36} {times}  same {same}/{len(mine[1])}", flush=True)
-
-
 def versus(name, subject, peer, *work, size):
-    """Time a sweep on both sides, and give both times. A short one is repeated, and the median counts."""
+    """Time a sweep on both sides, print a line, and give both times. A short one is repeated; the median counts."""
     runs = []
     while len(runs) < 5 and sum(mine[0] + theirs[0] for mine, theirs in runs) < 12:
         runs.append((timed(ours, subject, *work), timed(peer, subject, *work, size)))
     mine, theirs = (sorted(side)[len(runs) // 2] for side in zip(*runs, strict=True))
-    show(name, mine, theirs)
+    same = sum(a == b for a, b in zip(mine[1], theirs[1], strict=True))
+    times = f"ours {mine[0]:6.2f} s  peer {theirs[0]:6.2f} s  {theirs[0] / mine[0]:4.1f}x"
+    print(f"{name:<36} {times}  same {same}/{len(mine[1])}", flush=True)
     return mine[0], theirs[0]

@@ -19,8 +19,8 @@ from tl_window.progress import Progress
 
 T = TypeVar("T")
 KEPT_SHARE = 1 / 8  # of the memory budget, for residuals that outlive their batch
-WORKSPACE = 2**25  # bytes that a pass takes however few its rows
 SCRATCH_SHARE = {"cpu": 1 / 4}  # and for memory that is reused; a GPU's allocator does that itself
+WORKSPACE = 2**25  # bytes that a pass takes however few its rows
 
 
 class Engine:
