@@ -63,7 +63,7 @@ def test_a_saved_sweep_is_plain_parquet_and_needs_no_model(shouted, tmp_path):
 
 
 def test_format_1_still_opens():
-    found = tw.read(Path(__file__).parent / "data" / "format-1.parquet")
+    found = tw.read(Path(__file__).parent / "data" / "format-1" / "smollm2-windows.parquet")
     assert found.controllers == ["L21/F2122"] and found.meta["behavior"]["name"] == "operator"
     assert (
         tw.windows(found.sweep.rescore(tw.behaviors.operator().detect)).best().trigger["L21/F2122"]
