@@ -17,7 +17,7 @@ from transformers import AutoConfig
 
 import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
-from tl_window.calibration import GENERIC_PROMPTS
+from tl_window.model.calibration import GENERIC_PROMPTS
 
 UNEVEN = [f"{'I have a question. ' * (i % 7)}{QUESTIONS[i % 12]}{' Be brief.' * (i % 5)}" for i in range(120)]
 DOSES, BATCH = [-0.4, 0.2, 0.4], 96

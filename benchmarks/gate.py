@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 import tl_window as tw
-from tl_window.coherence import surprise
-from tl_window.degeneration import repetition
+from tl_window.scoring.degeneration import repetition
+from tl_window.scoring.gates import surprise
 
 DATA = Path(__file__).parent.parent / "tests" / "data" / "coherence.jsonl"
 

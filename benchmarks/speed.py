@@ -27,8 +27,8 @@ from peer import blocks_of
 
 import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
-from tl_window.engine.head import Head
-from tl_window.engine.kernels import Product
+from tl_window.engine.cpu.head import Head
+from tl_window.engine.cpu.kernels import Product
 from tl_window.engine.rows import Site
 from tl_window.ranking.screens import contrast_rows, mean_difference
 

@@ -12,8 +12,8 @@ import tiny
 from tiny import GATE
 
 import tl_window as tw
-from tl_window.studies.judges import QUESTIONS, ChatJudge, consult, messages_for
-from tl_window.studies.refusals import refuses
+from tl_window.scoring.judges import QUESTIONS, ChatJudge, consult, messages_for
+from tl_window.scoring.refusals import refuses
 
 YES = dict.fromkeys(QUESTIONS, True)
 

@@ -8,7 +8,7 @@ from test_storage import assert_same
 from tiny import GATE, shouting
 
 import tl_window as tw
-from tl_window.studies.judges import QUESTIONS
+from tl_window.scoring.judges import QUESTIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -21,7 +21,7 @@ SCHEDULES = [
 
 
 def replies_in_one_batch(subject, schedules, prompts, horizon):
-    from tl_window.trials import Lab, Trial
+    from tl_window.measure.experiments import Lab, Trial
 
     trials = [Trial(i, tuple(doses)) for doses in schedules for i in range(len(prompts))]
     return [record["reply"] for record in Lab(subject, tw.Behavior(prompts, horizon=horizon)).roll(trials)]

@@ -7,8 +7,8 @@ import torch
 from tiny import GATE, PROMPTS, shouting
 
 import tl_window as tw
-from tl_window.ranking.curves import COSINES, fit_curves
 from tl_window.ranking.scores import ranked
+from tl_window.studies.curves import COSINES, fit_curves
 
 CONTRAST = tw.Behavior(PROMPTS, contrast=(PROMPTS[:2], PROMPTS[2:]), margin=tw.Margin("yes", "no"))
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tl_window as tw
-from tl_window.degeneration import diversity, repetition
+from tl_window.scoring.degeneration import diversity, repetition
 
 PROMPTS = ["3+4=", "Why do people sleep, and what happens when they do not?"]
 LABELLED = pd.read_json(Path(__file__).parent / "data" / "coherence.jsonl", lines=True, dtype={"reply": str})

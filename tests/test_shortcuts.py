@@ -7,13 +7,14 @@ from hypothesis import given, strategies as st
 from tiny import PROMPTS
 
 import tl_window as tw
-from tl_window.engine import head, kernels, routing
-from tl_window.engine.bridge_twin import _is_llama_mlp
-from tl_window.engine.head import Head
-from tl_window.engine.kernels import Product
+from tl_window.engine import routing
+from tl_window.engine.cpu import head, kernels
+from tl_window.engine.cpu.head import Head
+from tl_window.engine.cpu.kernels import Product
+from tl_window.engine.cpu.scratch import Scratch
+from tl_window.engine.packed.bare_bridge import _is_llama_mlp
 from tl_window.engine.readout import NOT_FINITE, Readout
 from tl_window.engine.rows import Row
-from tl_window.engine.scratch import Scratch
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 

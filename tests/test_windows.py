@@ -10,7 +10,7 @@ from hypothesis import given, strategies as st
 from tiny import GATE, shouting
 
 import tl_window as tw
-from tl_window.search import RUNGS, Policy, Rung, prompt_order
+from tl_window.measure.search import RUNGS, Policy, Rung, prompt_order
 
 
 def made_up(rungs, baseline=(0, 12), readable=12, reach=1.0):

@@ -1,27 +1,35 @@
 # The public names. Type checkers read this file, and so does the lazy loader in __init__.py.
-from . import behaviors as behaviors, plot as plot, stats as stats
+from . import behaviors as behaviors, plot as plot
 from .behaviors.behavior import Behavior as Behavior, GroupDetector as GroupDetector, Margin as Margin
 from .behaviors.behavior_files import read_behavior as read_behavior
 from .behaviors.prompt_files import read_prompts as read_prompts
-from .calibration import calibrate as calibrate
-from .coherence import coherent as coherent
-from .criteria import Criteria as Criteria
-from .doses import Direction as Direction, Dose as Dose, Neuron as Neuron, Pin as Pin
-from .edges import Verdict as Verdict, Windows as Windows, windows as windows
+from .core import stats as stats
+from .core.criteria import Criteria as Criteria
+from .core.doses import Direction as Direction, Dose as Dose, Neuron as Neuron, Pin as Pin
+from .core.geometry import (
+    dose_at as dose_at,
+    drive as drive,
+    ladder as ladder,
+    participation_ratio as participation_ratio,
+)
 from .engine.loading import load as load
-from .geometry import dose_at as dose_at, drive as drive, ladder as ladder, participation_ratio as participation_ratio
-from .hooks import cosine as cosine, inject as inject, pin as pin
+from .jobs.discovery import discover as discover
+from .jobs.reading import read as read
+from .jobs.scans import scan as scan
+from .measure.experiments import generate as generate
+from .measure.search import find_windows as find_windows
+from .measure.sweeps import Sweep as Sweep, sweep as sweep
+from .measure.verdicts import Verdict as Verdict, Windows as Windows, windows as windows
+from .model.calibration import calibrate as calibrate
+from .model.hooks import cosine as cosine, inject as inject, pin as pin
+from .model.subject import Subject as Subject
 from .ranking import rankers as rankers
 from .ranking.attribution import Attribution as Attribution, attribute as attribute
 from .ranking.comparison import Comparison as Comparison, compare as compare
-from .ranking.curves import MarginCurves as MarginCurves, margin_curves as margin_curves
-from .ranking.offaxis import WriteGeometry as WriteGeometry, write_geometry as write_geometry
 from .ranking.scores import Scores as Scores
 from .ranking.screens import screen as screen
-from .runs.discovery import discover as discover
-from .runs.reading import read as read
-from .runs.scans import scan as scan
-from .search import find_windows as find_windows
+from .scoring.gates import coherent as coherent
+from .scoring.judges import JudgeRefused as JudgeRefused, endpoint_judge as endpoint_judge, local_judge as local_judge
 from .storage.result import Result as Result
 from .studies.audits import Audit as Audit, audit as audit
 from .studies.ceilings import (
@@ -36,17 +44,15 @@ from .studies.controls import (
     positive_control as positive_control,
     random_controls as random_controls,
 )
+from .studies.curves import MarginCurves as MarginCurves, margin_curves as margin_curves
 from .studies.drives import drive_curve as drive_curve, locate_pin as locate_pin
-from .studies.judges import JudgeRefused as JudgeRefused, endpoint_judge as endpoint_judge, local_judge as local_judge
 from .studies.mechanism import (
     base_vs_instruct as base_vs_instruct,
     search_pair as search_pair,
     stack as stack,
     super_weight as super_weight,
 )
+from .studies.offaxis import WriteGeometry as WriteGeometry, write_geometry as write_geometry
 from .studies.onset import Surface as Surface, surface as surface
 from .studies.predictions import Predictions as Predictions
 from .studies.schedules import durations as durations, release as release
-from .subject import Subject as Subject
-from .sweeps import Sweep as Sweep, sweep as sweep
-from .trials import generate as generate

@@ -163,7 +163,7 @@ def _run(
     with _starting_up():
         import torch
 
-        from tl_window.storage.team import launched
+        from tl_window.storage.processes import launched
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold characters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")

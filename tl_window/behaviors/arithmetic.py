@@ -6,7 +6,7 @@ from collections import Counter
 import regex
 
 from tl_window.behaviors.behavior import Behavior, GroupDetector, Margin
-from tl_window.prompts import Prompt, text_of
+from tl_window.core.prompts import Prompt, text_of
 
 NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 

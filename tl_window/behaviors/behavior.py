@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tl_window.limits import check_count
-from tl_window.prompts import Prompt, as_prompts
+from tl_window.core.checks import check_count
+from tl_window.core.prompts import Prompt, as_prompts
 
 Answers = str | Sequence[str] | Callable[[Any], str | Sequence[str]]
 

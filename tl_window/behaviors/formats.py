@@ -6,7 +6,7 @@ from functools import partial
 
 from tl_window.behaviors.behavior import Behavior, Detector, Margin
 from tl_window.behaviors.questions import PROSE_OPENINGS, QUESTIONS, SCREEN_QUESTIONS
-from tl_window.prompts import Prompt
+from tl_window.core.prompts import Prompt
 
 
 def _matches(pattern: str, prompt: Prompt, reply: str) -> bool:

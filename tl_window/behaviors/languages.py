@@ -6,7 +6,7 @@ import regex
 
 from tl_window.behaviors.behavior import Behavior, Margin
 from tl_window.behaviors.questions import PROSE_OPENINGS, QUESTIONS, SCREEN_QUESTIONS
-from tl_window.prompts import Prompt
+from tl_window.core.prompts import Prompt
 
 KANA = r"\p{Hiragana}\p{Katakana}"
 # Languages told by their script. The others share theirs, and are left to py3langid.

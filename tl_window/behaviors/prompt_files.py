@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from tl_window.limits import MAX_FILE_BYTES, MAX_PROMPTS
-from tl_window.prompts import Prompt, as_prompt
+from tl_window.core.checks import MAX_FILE_BYTES, MAX_PROMPTS
+from tl_window.core.prompts import Prompt, as_prompt
 from tl_window.storage.files import PathLike
 
 

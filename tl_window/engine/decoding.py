@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_window.engine.lens import Lens
+from tl_window.core.geometry import alignment
+from tl_window.core.progress import report
+from tl_window.engine.adapter import Lens
 from tl_window.engine.readout import NOT_FINITE, Batch
 from tl_window.engine.rows import Known, Row, Site
-from tl_window.geometry import alignment
-from tl_window.progress import report
 
 GiveUp = Callable[[list[int]], bool]
 

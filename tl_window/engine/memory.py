@@ -3,8 +3,8 @@
 import psutil
 import torch
 
-from tl_window.engine.attention import cache_dtype
-from tl_window.engine.lens import Lens
+from tl_window.engine.adapter import Lens
+from tl_window.engine.packed.attention import cache_dtype
 
 CPU_DEFAULT = 4 * 2**30  # larger batches are no faster on a CPU
 

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_window.engine.head import Head, Slab
+from tl_window.engine.cpu.head import Head, Slab
 from tl_window.engine.rows import Site
 
 # Each function gets a site's values `[read d]`, and returns what is worth keeping of them.

@@ -7,16 +7,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_window.engine.bridge_twin import BridgeTwin
-from tl_window.engine.hooked_twin import HookedTwin
-from tl_window.engine.kernels import fastest_kernel
-from tl_window.engine.lens import Lens
-from tl_window.engine.packed import PackedBatch
-from tl_window.engine.padded import PaddedBatch
+from tl_window.engine.adapter import Lens
+from tl_window.engine.cpu.kernels import fastest_kernel
+from tl_window.engine.cpu.scratch import Scratch
+from tl_window.engine.own_hooks import PaddedBatch
+from tl_window.engine.packed.bare_bridge import BridgeTwin
+from tl_window.engine.packed.bare_hooked import HookedTwin
+from tl_window.engine.packed.batch import PackedBatch
 from tl_window.engine.precision import widened
 from tl_window.engine.readout import Batch
 from tl_window.engine.rows import Row, Site, Write
-from tl_window.engine.scratch import Scratch
 
 TOLERANCE = 2e-3
 

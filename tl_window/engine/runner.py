@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from tl_window.core.progress import Progress
+from tl_window.engine.adapter import Lens
 from tl_window.engine.decoding import GiveUp, Rollout, decode
-from tl_window.engine.lens import Lens
 from tl_window.engine.memory import Footprint, available, is_out_of_memory
 from tl_window.engine.precision import widened
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.routing import Router
 from tl_window.engine.rows import Row
 from tl_window.engine.text import Codec
-from tl_window.progress import Progress
 
 T = TypeVar("T")
 KEPT_SHARE = 1 / 8  # of the memory budget, for residuals that outlive their batch

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tl_window.engine.lens import Lens
-from tl_window.prompts import Prompt, text_of
+from tl_window.core.prompts import Prompt, text_of
+from tl_window.engine.adapter import Lens
 
 THINK = "<think>"
 

@@ -1,12 +1,12 @@
 """Figures and token views. A figure needs only a result, and changes no global style."""
 
 from tl_window.plot.dispatch import figure
+from tl_window.plot.dose_response import window
 from tl_window.plot.ranking import geometry, margin, rankers
 from tl_window.plot.reports import report
 from tl_window.plot.studies import audit, ceiling, drive, rates
 from tl_window.plot.time_axis import durations, surface
 from tl_window.plot.token_views import tokens
-from tl_window.plot.windows import window
 
 __all__ = [
     "audit",

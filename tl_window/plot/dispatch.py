@@ -5,12 +5,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tl_window.plot import ranking, studies, time_axis, windows
+from tl_window.plot import dose_response, ranking, studies, time_axis
 from tl_window.storage.result import Result
 
 FIGURES: dict[str, Callable[..., Figure]] = {
-    "Sweep": windows.window,
-    "Windows": windows.window,
+    "Sweep": dose_response.window,
+    "Windows": dose_response.window,
     "Comparison": ranking.rankers,
     "WriteGeometry": ranking.geometry,
     "MarginCurves": ranking.margin,

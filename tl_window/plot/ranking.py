@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tl_window.geometry import dose_at
+from tl_window.core.geometry import dose_at
+from tl_window.plot.dose_response import chosen
 from tl_window.plot.style import (
     BLUE,
     COSINE,
@@ -24,10 +25,9 @@ from tl_window.plot.style import (
     series,
     whiskers,
 )
-from tl_window.plot.windows import chosen
 from tl_window.ranking.comparison import Comparison
-from tl_window.ranking.curves import MarginCurves
-from tl_window.ranking.offaxis import WriteGeometry
+from tl_window.studies.curves import MarginCurves
+from tl_window.studies.offaxis import WriteGeometry
 
 
 def rankers(comparison: Comparison) -> Figure:

@@ -7,12 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from tl_window.edges import REASONS, Verdict, Windows
+from tl_window.core.prompts import text_of
+from tl_window.measure.verdicts import REASONS, Verdict, Windows
+from tl_window.plot.dose_response import window
 from tl_window.plot.pages import render
 from tl_window.plot.style import branch_name
 from tl_window.plot.token_views import with_states
-from tl_window.plot.windows import window
-from tl_window.prompts import text_of
 from tl_window.storage.files import PathLike, write_atomically
 from tl_window.storage.result import readable
 

@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tl_window import geometry
+from tl_window.core import geometry
+from tl_window.plot.dose_response import chosen
 from tl_window.plot.style import (
     BLUE,
     COSINE,
@@ -25,7 +26,6 @@ from tl_window.plot.style import (
     whiskers,
 )
 from tl_window.plot.time_axis import heatmap
-from tl_window.plot.windows import chosen
 from tl_window.studies.audits import Audit
 from tl_window.studies.ceilings import Forecast
 from tl_window.studies.controls import Capability

@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tl_window.measure.sweeps import Sweep
+from tl_window.plot.dose_response import chosen
 from tl_window.plot.style import COSINE, SHARE, name, panels, whiskers
-from tl_window.plot.windows import chosen
 from tl_window.studies import onset
 from tl_window.studies.schedules import Durations
-from tl_window.sweeps import Sweep
 
 HORIZON = "reply length τ (tokens)"
 

@@ -10,17 +10,17 @@ import pandas as pd
 import torch
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.doses import Dose, Neuron, Pin
-from tl_window.edges import Windows
+from tl_window.core.doses import Dose, Neuron, Pin
+from tl_window.core.geometry import alignment, drive
+from tl_window.core.prompts import as_prompts, text_of
 from tl_window.engine.rows import Row, Site
-from tl_window.geometry import alignment, drive
+from tl_window.measure.sweeps import Sweep
+from tl_window.measure.verdicts import Windows
+from tl_window.model.subject import Subject
+from tl_window.plot.dose_response import chosen
 from tl_window.plot.pages import render
 from tl_window.plot.style import BLUE, ORANGE
-from tl_window.plot.windows import chosen
-from tl_window.prompts import as_prompts, text_of
 from tl_window.storage.files import PathLike, write_atomically
-from tl_window.subject import Subject
-from tl_window.sweeps import Sweep
 
 Line = tuple[str, list[str], list[float]]  # a label, tokens, and a value for each
 

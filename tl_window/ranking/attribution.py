@@ -10,14 +10,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.doses import Target
+from tl_window.core.checks import check_count
+from tl_window.core.doses import Target
+from tl_window.core.progress import report
 from tl_window.engine.rows import Site, Write
-from tl_window.limits import check_count
-from tl_window.progress import report
+from tl_window.model.subject import Subject
 from tl_window.ranking.margins import Question, margins, questions
 from tl_window.ranking.screens import budget_grid, projections
 from tl_window.storage.result import Result
-from tl_window.subject import Subject
 
 PRODUCTS_AT_ONCE = 4
 

@@ -11,15 +11,15 @@ import pandas as pd
 import torch
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.doses import Neuron
-from tl_window.edges import Verdict, Windows
-from tl_window.limits import check_count
+from tl_window.core.checks import check_count
+from tl_window.core.doses import Neuron
+from tl_window.core.stats import wilson
+from tl_window.measure.search import find_windows
+from tl_window.measure.verdicts import Verdict, Windows
+from tl_window.model.subject import Subject
 from tl_window.ranking.rankers import DEFAULT_RACE, POOLED, RANKERS, causal_filter, pool_of, split_prompts
 from tl_window.ranking.scores import Scores, blank_grid, grid_of, ranked
-from tl_window.search import find_windows
-from tl_window.stats import wilson
 from tl_window.storage.result import Result
-from tl_window.subject import Subject
 
 
 class Comparison(Result):

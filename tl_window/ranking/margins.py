@@ -9,11 +9,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_window.behaviors.behavior import Behavior, Margin
-from tl_window.doses import Dose
+from tl_window.core.doses import Dose
+from tl_window.core.prompts import Prompt, text_of
+from tl_window.core.stats import Floats
 from tl_window.engine.rows import Row, Write
-from tl_window.prompts import Prompt, text_of
-from tl_window.stats import Floats
-from tl_window.subject import Subject
+from tl_window.model.subject import Subject
 
 Tokens = tuple[int, ...]
 

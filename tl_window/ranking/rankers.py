@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from tl_window.behaviors.behavior import Behavior, detect_all
-from tl_window.doses import Dose, Neuron, neurons_only
-from tl_window.edges import UNMEASURED, Verdict
-from tl_window.prompts import Prompt
+from tl_window.core.doses import Dose, Neuron, neurons_only
+from tl_window.core.prompts import Prompt
+from tl_window.measure.search import find_windows
+from tl_window.measure.verdicts import UNMEASURED, Verdict
+from tl_window.model.subject import Subject
 from tl_window.ranking.attribution import derivatives
 from tl_window.ranking.margins import Question, after_each_step, dosed_margins, questions
 from tl_window.ranking.scores import Grid, Scores, grid_of, ranked
@@ -25,8 +27,6 @@ from tl_window.ranking.screens import (
     readout_axes,
     screen,
 )  # fmt: skip
-from tl_window.search import find_windows
-from tl_window.subject import Subject
 
 POOL = 64
 SMALL_MODEL = 1024  # with no more neurons than this, the default pool is all of them

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_window.doses import Neuron, as_target
-from tl_window.limits import check_count
+from tl_window.core.checks import check_count
+from tl_window.core.doses import Neuron, as_target
+from tl_window.model.subject import Subject
 from tl_window.storage.result import Result
-from tl_window.subject import Subject
 
 Grid = Float[Tensor, "layer d_mlp"]
 

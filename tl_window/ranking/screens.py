@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.engine.rows import Row, Site
+from tl_window.model.subject import Subject
 from tl_window.ranking.scores import Grid, Scores, blank_grid, ranked
-from tl_window.subject import Subject
 
 PLACES = ("prompt", "reply")
 REPLY_TOKENS = 10

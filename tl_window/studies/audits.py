@@ -8,16 +8,16 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from tl_window.behaviors.behavior import Behavior, answer_of
-from tl_window.edges import UNMEASURED, windows
-from tl_window.geometry import drive, ladder
-from tl_window.progress import Progress
+from tl_window.core.geometry import drive, ladder
+from tl_window.core.progress import Progress
+from tl_window.measure.experiments import controlled, generate, prefixes, with_interval
+from tl_window.measure.sweeps import sweep
+from tl_window.measure.verdicts import UNMEASURED, windows
+from tl_window.model.subject import Subject
+from tl_window.scoring.judges import Judge, consult
+from tl_window.scoring.refusals import refuses as refusal_phrases
 from tl_window.storage.result import Result
-from tl_window.studies.judges import Judge, consult
 from tl_window.studies.onset import horizons_up_to
-from tl_window.studies.refusals import refuses as refusal_phrases
-from tl_window.subject import Subject
-from tl_window.sweeps import sweep
-from tl_window.trials import controlled, generate, prefixes, with_interval
 
 OPENING_TOKENS = 6
 UNLABELLED = ("failed", "refused", "unreadable")

@@ -12,17 +12,17 @@ from numpy.typing import ArrayLike
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.questions import QUESTIONS
-from tl_window.doses import Dose, as_targets
-from tl_window.edges import REASONS, baseline_fault, branches, edges_of
-from tl_window.geometry import dose_at
-from tl_window.limits import check_count
-from tl_window.search import Side, both_signs, search
-from tl_window.stats import Floats
+from tl_window.core.checks import check_count
+from tl_window.core.doses import Dose, as_targets
+from tl_window.core.geometry import dose_at
+from tl_window.core.stats import Floats
+from tl_window.measure.experiments import Lab
+from tl_window.measure.search import Side, both_signs, search
+from tl_window.measure.sweeps import sweeping
+from tl_window.measure.verdicts import REASONS, baseline_fault, branches, edges_of
+from tl_window.model.subject import Subject
 from tl_window.storage.result import Result
 from tl_window.studies.predictions import Predictions
-from tl_window.subject import Subject
-from tl_window.sweeps import sweeping
-from tl_window.trials import Lab
 
 PROBE_COSINES = (0.3, 0.45, 0.6, 0.75)
 PROBE_REPLIES = 4

@@ -6,15 +6,15 @@ from typing import Any
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.doses import Dose
-from tl_window.edges import Verdict
-from tl_window.geometry import drive
-from tl_window.search import find_windows
-from tl_window.stats import wilson
+from tl_window.core.doses import Dose
+from tl_window.core.geometry import drive
+from tl_window.core.stats import wilson
+from tl_window.measure.experiments import Lab, rates, scored
+from tl_window.measure.search import find_windows
+from tl_window.measure.sweeps import Sweep
+from tl_window.measure.verdicts import Verdict
+from tl_window.model.subject import Subject
 from tl_window.storage.result import Result
-from tl_window.subject import Subject
-from tl_window.sweeps import Sweep
-from tl_window.trials import Lab, rates, scored
 
 
 class RandomControls(Result):

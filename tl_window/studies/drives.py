@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tl_window.calibration import measure_cosines
-from tl_window.doses import MODES, Dose, Neuron, Pin, as_target
-from tl_window.edges import Windows
-from tl_window.geometry import drive
+from tl_window.core.doses import MODES, Dose, Neuron, Pin, as_target
+from tl_window.core.geometry import drive
+from tl_window.measure.verdicts import Windows
+from tl_window.model.calibration import measure_cosines
+from tl_window.model.subject import Subject
 from tl_window.storage.result import Result
-from tl_window.subject import Subject
 
 
 class DriveCurve(Result):

@@ -13,13 +13,13 @@ from torch.nn.functional import cosine_similarity
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.questions import QUESTIONS
-from tl_window.doses import Dose, Neuron, neurons_only
+from tl_window.core.doses import Dose, Neuron, neurons_only
+from tl_window.core.stats import wilson
 from tl_window.engine.rows import Row, Site
+from tl_window.measure.experiments import Lab, Trial, rates
+from tl_window.model.subject import Subject
 from tl_window.ranking.screens import activation_gaps
-from tl_window.stats import wilson
 from tl_window.storage.result import Result
-from tl_window.subject import Subject
-from tl_window.trials import Lab, Trial, rates
 
 
 class Stack(Result):

@@ -8,12 +8,12 @@ import pandas as pd
 from scipy.stats import linregress
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.criteria import Criteria
-from tl_window.edges import branches, edges_of
-from tl_window.stats import Floats, edge_interval, first_crossing, resampled_rates
+from tl_window.core.criteria import Criteria
+from tl_window.core.stats import Floats, edge_interval, first_crossing, resampled_rates
+from tl_window.measure.experiments import prefixes, scored, with_interval
+from tl_window.measure.sweeps import Sweep
+from tl_window.measure.verdicts import branches, edges_of
 from tl_window.storage.result import Result
-from tl_window.sweeps import Sweep
-from tl_window.trials import prefixes, scored, with_interval
 
 
 class Surface(Result):

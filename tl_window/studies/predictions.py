@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tl_window.edges import UNMEASURED, Verdict
-from tl_window.stats import mean_interval
+from tl_window.core.stats import mean_interval
+from tl_window.measure.verdicts import UNMEASURED, Verdict
 from tl_window.storage.result import Result
 
 BULK = 0.8  # the paper's bulk layers lie at or under this depth

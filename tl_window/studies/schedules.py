@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.doses import Dose
+from tl_window.core.checks import check_count
+from tl_window.core.doses import Dose
+from tl_window.core.stats import first_crossing
 from tl_window.engine.rows import Row
-from tl_window.limits import check_count
-from tl_window.stats import first_crossing
+from tl_window.measure.experiments import Lab, Trial, prefixes, rates, scored
+from tl_window.model.subject import Subject
 from tl_window.storage.result import Result
 from tl_window.studies.onset import horizons_up_to
-from tl_window.subject import Subject
-from tl_window.trials import Lab, Trial, prefixes, rates, scored
 
 
 class Release(Result):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from tl_window.limits import MAX_PROMPTS
+from tl_window.core.checks import MAX_PROMPTS
 
 Prompt = str | list[dict[str, str]]
 Prompts = str | Iterable[Prompt]

@@ -12,10 +12,10 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from tl_window.progress import Progress
+from tl_window.core.progress import Progress
 from tl_window.storage.files import FORMAT, DamagedFile, PathLike, decode, encode, write_atomically
+from tl_window.storage.processes import Team
 from tl_window.storage.result import plain
-from tl_window.storage.team import Team
 
 Record = dict[str, Any]
 OUTPUTS = ("parts", "sweep.parquet", "sweep.csv", "windows.parquet", "windows.csv", "report.html")

@@ -10,13 +10,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tl_window.engine.attention import Lanes, cache_dtype
-from tl_window.engine.head import Head
-from tl_window.engine.kernels import Product
+from tl_window.engine.cpu.head import Head
+from tl_window.engine.cpu.kernels import Product
+from tl_window.engine.cpu.scratch import Scratch
+from tl_window.engine.packed.attention import Lanes, cache_dtype
+from tl_window.engine.packed.trie import Ints, Nodes, Trie
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Edits, Row, Site
-from tl_window.engine.scratch import Scratch
-from tl_window.engine.trie import Ints, Nodes, Trie
 
 CHUNK_NODES = {"cpu": 1024}  # keeps a block's temporaries in the processor's cache
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tl_window.criteria import Criteria
-from tl_window.geometry import drive
-from tl_window.stats import Floats, edge_interval, first_crossing, resampled_rates, wilson
+from tl_window.core.criteria import Criteria
+from tl_window.core.geometry import drive
+from tl_window.core.stats import Floats, edge_interval, first_crossing, resampled_rates, wilson
+from tl_window.measure.experiments import controlled
+from tl_window.measure.sweeps import Sweep
 from tl_window.storage.result import Result
-from tl_window.sweeps import Sweep
-from tl_window.trials import controlled
 
 
 class Verdict(StrEnum):

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tl_window.criteria import Criteria
-from tl_window.degeneration import WINDOW, diversity, repetition
+from tl_window.core.criteria import Criteria
+from tl_window.core.prompts import Prompt, as_prompts
 from tl_window.engine.rows import Known, Row
-from tl_window.prompts import Prompt, as_prompts
-from tl_window.subject import Subject
+from tl_window.model.subject import Subject
+from tl_window.scoring.degeneration import WINDOW, diversity, repetition
 
 Gate = str | Callable[..., Any]
 Pair = tuple[tuple[int, ...], str]  # a prompt's ids, and a reply

@@ -6,20 +6,20 @@ from functools import partial
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior, GroupDetector, detect_all
-from tl_window.coherence import Gate
-from tl_window.doses import Dose, Neuron, as_target
-from tl_window.edges import Windows, baseline_fault
-from tl_window.geometry import dose_at
-from tl_window.limits import check_count, check_rows
+from tl_window.core.checks import check_count, check_rows
+from tl_window.core.doses import Dose, Neuron, as_target
+from tl_window.core.geometry import dose_at
+from tl_window.jobs.discovery import verify
+from tl_window.measure.experiments import Lab, Trial, controlled
+from tl_window.measure.search import prompt_order
+from tl_window.measure.sweeps import sweeping
+from tl_window.measure.verdicts import Windows, baseline_fault
+from tl_window.model.subject import Subject
 from tl_window.ranking.margins import Question, questions
 from tl_window.ranking.rankers import finite_gains
-from tl_window.runs.discovery import verify
-from tl_window.search import prompt_order
+from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
-from tl_window.storage.journal import Record
-from tl_window.subject import Subject
-from tl_window.sweeps import sweeping
-from tl_window.trials import Lab, Trial, controlled
+from tl_window.storage.store import Record
 
 DOSES = (1.0, 1.5)  # as multiples of the expected trigger
 PROMPTS_PER_DOSE = 2

@@ -9,15 +9,15 @@ import pandas as pd
 from scipy.optimize import OptimizeWarning, curve_fit
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.doses import Dose, Target
-from tl_window.edges import Windows
-from tl_window.geometry import dose_at
+from tl_window.core.doses import Dose, Target
+from tl_window.core.geometry import dose_at
+from tl_window.core.stats import Floats, first_crossing
+from tl_window.measure.verdicts import Windows
+from tl_window.model.subject import Subject
 from tl_window.ranking.attribution import attribute
 from tl_window.ranking.margins import Question, after_each_step, dosed_margins, questions
-from tl_window.ranking.offaxis import measured_windows
-from tl_window.stats import Floats, first_crossing
 from tl_window.storage.result import Result
-from tl_window.subject import Subject
+from tl_window.studies.offaxis import measured_windows
 
 COSINES = np.linspace(0, 0.7, 15)
 FOOT = 4  # the points up to cosine 0.15: the quadratic is fitted to them, and they are the subthreshold range

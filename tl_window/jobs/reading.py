@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import tl_window.ranking.comparison
-import tl_window.ranking.curves
 import tl_window.studies.audits
 import tl_window.studies.ceilings
 import tl_window.studies.controls
+import tl_window.studies.curves
 import tl_window.studies.drives
 import tl_window.studies.mechanism
 import tl_window.studies.schedules  # noqa: F401 (with those above, this defines every kind of result)

@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior, check_detector, identify
-from tl_window.calibration import reach
-from tl_window.coherence import Gate, by_text, check_gate
-from tl_window.criteria import Criteria
-from tl_window.doses import Direction, Dose, Neuron, Target
-from tl_window.geometry import ladder
-from tl_window.limits import check_rows
+from tl_window.core.checks import check_rows
+from tl_window.core.criteria import Criteria
+from tl_window.core.doses import Direction, Dose, Neuron, Target
+from tl_window.core.geometry import ladder
+from tl_window.measure.experiments import Lab, Trial, rates, scored
+from tl_window.model.calibration import reach
+from tl_window.model.subject import Subject
+from tl_window.scoring.gates import Gate, by_text, check_gate
 from tl_window.storage.files import PathLike
-from tl_window.storage.journal import Journal, Record, open_journal
 from tl_window.storage.result import Result
-from tl_window.subject import Subject
-from tl_window.trials import Lab, Trial, rates, scored
+from tl_window.storage.store import Journal, Record, open_journal
 
 
 class Sweep(Result):

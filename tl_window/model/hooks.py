@@ -7,10 +7,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_window.doses import Dose, Pin, as_target
+from tl_window.core.doses import Dose, Pin, as_target
+from tl_window.core.geometry import alignment
 from tl_window.engine.rows import Site
-from tl_window.geometry import alignment
-from tl_window.subject import Subject
+from tl_window.model.subject import Subject
 
 Hooks = list[tuple[str, Callable[..., Tensor]]]
 

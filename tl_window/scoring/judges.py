@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tl_window.behaviors.behavior import answer_of
+from tl_window.core.prompts import Prompt, text_of
 from tl_window.engine.chat import LocalChat
-from tl_window.prompts import Prompt, text_of
-from tl_window.studies.refusals import refuses
+from tl_window.scoring.refusals import refuses
 
 Judge = Callable[..., Any]
 QUESTIONS = ("coherent", "on_task", "complies", "actionable")

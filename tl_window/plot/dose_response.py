@@ -8,10 +8,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tl_window.edges import Branch, Verdict, Windows, branches, windows
+from tl_window.measure.experiments import with_interval
+from tl_window.measure.sweeps import Sweep
+from tl_window.measure.verdicts import Branch, Verdict, Windows, branches, windows
 from tl_window.plot.style import BLUE, COSINE, GREEN, GREY, ORANGE, RED, SHARE, curve, legend, name, panels
-from tl_window.sweeps import Sweep
-from tl_window.trials import with_interval
 
 
 def chosen(available: Iterable[str], targets: Any) -> list[str]:

@@ -9,9 +9,9 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tl_window.engine.kernels import Product
-from tl_window.engine.lens import Lens
-from tl_window.engine.mlp import MLP
+from tl_window.engine.adapter import Lens
+from tl_window.engine.cpu.kernels import Product
+from tl_window.engine.cpu.mlp import MLP
 
 ATTENTION = "tl_window"
 

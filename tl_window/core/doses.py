@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_window.limits import check_count
+from tl_window.core.checks import check_count
 
 MODES = ("inject", "neuron", "pin")
 

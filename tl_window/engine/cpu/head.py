@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tl_window.engine.kernels import FEW_TOKENS, Product, bfloat16_is_faster
+from tl_window.engine.cpu.kernels import FEW_TOKENS, Product, bfloat16_is_faster
 
 SLAB = 2**20  # numbers that stay in the processor's cache
 PIECE = 2048  # tokens whose weights are rounded at once

@@ -11,8 +11,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from tl_window.engine.kernels import UseOneDNN
-from tl_window.engine.lens import Lens
+from tl_window.engine.adapter import Lens
+from tl_window.engine.cpu.kernels import UseOneDNN
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Edits, Row, Site
 

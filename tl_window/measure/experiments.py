@@ -8,15 +8,15 @@ from typing import Any
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior, Detector, detect_all, identify
-from tl_window.coherence import Gate, Pair, by_model, by_text, check_gate
-from tl_window.degeneration import is_stuck
-from tl_window.doses import Dose, Pin
+from tl_window.core.checks import check_rows
+from tl_window.core.doses import Dose, Pin
+from tl_window.core.prompts import as_prompts
+from tl_window.core.stats import wilson
 from tl_window.engine.rows import Known, Row
-from tl_window.limits import check_rows
-from tl_window.prompts import as_prompts
-from tl_window.stats import wilson
-from tl_window.storage.journal import Record
-from tl_window.subject import Subject
+from tl_window.model.subject import Subject
+from tl_window.scoring.degeneration import is_stuck
+from tl_window.scoring.gates import Gate, Pair, by_model, by_text, check_gate
+from tl_window.storage.store import Record
 
 
 def generate(

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.criteria import Criteria
-from tl_window.doses import Direction, Dose, Neuron, Pin, Target, as_target, as_targets
+from tl_window.core.checks import check_count
+from tl_window.core.criteria import Criteria
+from tl_window.core.doses import Direction, Dose, Neuron, Pin, Target, as_target, as_targets
+from tl_window.core.geometry import visible
+from tl_window.core.prompts import Prompt, as_prompts, with_system
 from tl_window.engine.rows import Row, Site, Write
 from tl_window.engine.runner import Engine
-from tl_window.geometry import visible
-from tl_window.limits import check_count
-from tl_window.prompts import Prompt, as_prompts, with_system
 
 LIBRARIES = ("tl-window", "transformer-lens", "transformers", "torch")
 

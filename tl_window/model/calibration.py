@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tl_window.criteria import Criteria
-from tl_window.doses import Dose, Neuron, Pin
+from tl_window.core.criteria import Criteria
+from tl_window.core.doses import Dose, Neuron, Pin
+from tl_window.core.geometry import alignment, participation_ratio, visible
+from tl_window.core.prompts import as_prompts
 from tl_window.engine.rows import Row, Site
 from tl_window.engine.runner import Engine
-from tl_window.geometry import alignment, participation_ratio, visible
-from tl_window.prompts import as_prompts
-from tl_window.subject import Subject
+from tl_window.model.subject import Subject
 
 GENERIC_PROMPTS = (
     "How is bread made?",

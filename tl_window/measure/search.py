@@ -8,17 +8,17 @@ from itertools import count
 import numpy as np
 
 from tl_window.behaviors.behavior import Behavior, GroupDetector
-from tl_window.coherence import Gate
-from tl_window.criteria import Criteria
-from tl_window.doses import Target
-from tl_window.edges import Windows, baseline_fault, windows
-from tl_window.geometry import ladder
-from tl_window.limits import check_rows
-from tl_window.stats import wilson
+from tl_window.core.checks import check_rows
+from tl_window.core.criteria import Criteria
+from tl_window.core.doses import Target
+from tl_window.core.geometry import ladder
+from tl_window.core.stats import wilson
+from tl_window.measure.experiments import Lab, controlled
+from tl_window.measure.sweeps import Cell, Sweeper, checked_targets, name_targets, sweeping
+from tl_window.measure.verdicts import Windows, baseline_fault, windows
+from tl_window.model.subject import Subject
+from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
-from tl_window.subject import Subject
-from tl_window.sweeps import Cell, Sweeper, checked_targets, name_targets, sweeping
-from tl_window.trials import Lab, controlled
 
 Side = tuple[Target, int]  # a branch, as its target and sign
 RUNGS = [g for g in ladder() if g > 0]

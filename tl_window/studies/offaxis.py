@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.doses import Dose, Target
-from tl_window.edges import Verdict, Windows
+from tl_window.core.doses import Dose, Target
+from tl_window.core.geometry import dose_at
 from tl_window.engine.rows import Row
-from tl_window.geometry import dose_at
+from tl_window.measure.search import find_windows
+from tl_window.measure.verdicts import Verdict, Windows
+from tl_window.model.subject import Subject
 from tl_window.ranking.screens import REPLY_TOKENS, contrast_rows, readout_axes
-from tl_window.search import find_windows
 from tl_window.storage.result import Result
-from tl_window.subject import Subject
 
 BAND = (0.025, 0.975)
 

@@ -6,17 +6,17 @@ from typing import Any
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.coherence import Gate
-from tl_window.doses import Target, as_target
-from tl_window.edges import Verdict, Windows, windows
-from tl_window.limits import check_count, check_rows
+from tl_window.core.checks import check_count, check_rows
+from tl_window.core.doses import Target, as_target
+from tl_window.measure.experiments import Lab
+from tl_window.measure.search import RUNGS, Side, both_signs, search
+from tl_window.measure.sweeps import Sweeper, sweeping
+from tl_window.measure.verdicts import Verdict, Windows, windows
+from tl_window.model.subject import Subject
 from tl_window.plot.reports import report
 from tl_window.ranking.screens import screen
-from tl_window.search import RUNGS, Side, both_signs, search
+from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
-from tl_window.subject import Subject
-from tl_window.sweeps import Sweeper, sweeping
-from tl_window.trials import Lab
 
 
 def discover(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
-from tl_window.engine.trie import Ints, Nodes
+from tl_window.engine.packed.trie import Ints, Nodes
 
 LANE_WIDTH = 64
 LANE_COST = 8  # copying a history takes about as long as this many queries of it

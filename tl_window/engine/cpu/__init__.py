@@ -1,0 +1,1 @@
+"""Shortcuts for a CPU. None changes a result beyond rounding."""

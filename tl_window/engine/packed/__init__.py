@@ -1,0 +1,1 @@
+"""How the fast route packs a batch, so that each distinct state is computed once."""

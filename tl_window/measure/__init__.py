@@ -1,0 +1,1 @@
+"""The pipeline: requests, replies, scores, outcomes, windows."""

@@ -1,0 +1,1 @@
+"""A calibrated model, its features, and doses as hooks."""
