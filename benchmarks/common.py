@@ -32,8 +32,9 @@ def plain_model(subject):
     """The subject's checkpoint as a plain transformers model."""
     from transformers import AutoModelForCausalLM
 
-    lens = subject.engine.lens
-    return AutoModelForCausalLM.from_pretrained(subject.model.tokenizer.name_or_path, dtype=lens.dtype).to(lens.device)
+    return AutoModelForCausalLM.from_pretrained(subject.model.tokenizer.name_or_path, dtype=subject.engine.dtype).to(
+        subject.engine.device
+    )
 
 
 def batches(subject, targets, doses, prompts, size):
@@ -48,9 +49,12 @@ def batches(subject, targets, doses, prompts, size):
 
 def texts(subject, generated):
     """Generated ids as replies, each up to its end token."""
-    codec = subject.engine.codec
-    ends = [next((i for i, token in enumerate(row) if token in codec.ends), len(row)) for row in generated.tolist()]
-    return [codec.decode(row[:end]) for row, end in zip(generated.tolist(), ends, strict=True)]
+    tokenizer = subject.engine.tokenizer
+    ends = [
+        next((i for i, token in enumerate(row) if token in tokenizer.end_tokens), len(row))
+        for row in generated.tolist()
+    ]
+    return [tokenizer.decode(row[:end]) for row, end in zip(generated.tolist(), ends, strict=True)]
 
 
 def peer_sweep(model, subject, targets, doses, prompts, horizon, size):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import tl_window as tw
+from tl_window.core.replies import Reply
 from tl_window.scoring.degeneration import repetition
 from tl_window.scoring.gates import surprise
 
@@ -17,9 +18,11 @@ def measure():
     parts = []
     for name, rows in pd.read_json(DATA, lines=True, dtype={"reply": str}).groupby("model"):
         subject, replies = tw.calibrate(tw.load(name)), list(rows.reply)
-        nats = surprise(subject, list(zip(subject.encode(list(rows.prompt)), replies, strict=True)))
+        nats = surprise(subject, subject.encode(list(rows.prompt)), [Reply(text) for text in replies])
         verdicts = {gate: tw.coherent(subject, rows.prompt, replies, gate) for gate in ("default", "paper")}
-        parts.append(rows.assign(repetition=list(map(repetition, replies)), surprise=nats, **verdicts))
+        parts.append(
+            rows.assign(repetition=[repetition(text, subject.criteria) for text in replies], surprise=nats, **verdicts)
+        )
     return pd.concat(parts)
 
 

@@ -1,7 +1,7 @@
 """The paper's claims, measured on any model. Usage: python benchmarks/replicate.py MODEL [--dtype bfloat16]
 
-For the paper's own models it doses the published gates. For any other it discovers gates first, unless
-`--gate BEHAVIOR=NEURON` names them.
+For the paper's own models it doses the published controllers. For any other it discovers controllers first, unless
+`--controller BEHAVIOR=NEURON` names them.
 """
 
 import argparse
@@ -55,26 +55,30 @@ def ceiling_claims(subject, fitted, held_out):
     )
 
 
-def gate_claims(subject, behavior, found, controls):
+def controller_claims(subject, behavior, found, controls):
     best = found.best()
-    gate, row = best.index[0], best.iloc[0]
+    controller, row = best.index[0], best.iloc[0]
     if row.verdict != "open":
-        claim(f"{behavior.name} gate", "exists", f"none open; the best is {gate}, {row.verdict}")
+        claim(f"{behavior.name} controller", "exists", f"none open; the best is {controller}, {row.verdict}")
         return
     claim(
-        f"{behavior.name} gate",
+        f"{behavior.name} controller",
         "trigger 0.3, ceiling 0.84",
-        f"{gate}: trigger {row.trigger:.2f}, ceiling {row.ceiling:.2f}, peak {row.peak:.2f}",
+        f"{controller}: trigger {row.trigger:.2f}, ceiling {row.ceiling:.2f}, peak {row.peak:.2f}",
     )
-    onset = tw.surface(tw.sweep(subject, gate, behavior, [row.g], None)).onsets.iloc[-1]
+    onset = tw.surface(tw.sweep(subject, controller, behavior, [row.g], None)).onsets.iloc[-1]
     claim(
         "  onset at the peak dose",
         "operator 8, language 1",
         f"{onset.onset:.0f} ({onset.onset_low:.0f} to {onset.onset_high:.0f})",
     )
-    claim("  matched random neurons", "0 of 10 open", tw.random_controls(subject, gate, behavior, controls).summary())
+    claim(
+        "  matched random neurons",
+        "0 of 10 open",
+        tw.random_controls(subject, controller, behavior, controls).summary(),
+    )
     after = max(1, min(int(onset.onset) // 2 if behavior.name == "operator" else 8, behavior.horizon - 1))
-    rates = tw.release(subject, gate, behavior, row.g, after).to_frame().set_index("condition").rate_after
+    rates = tw.release(subject, controller, behavior, row.g, after).to_frame().set_index("condition").rate_after
     claim(
         f"  release after {after} tokens",
         "operator reverts, language persists",
@@ -96,7 +100,7 @@ def main(arguments=None):
     parser.add_argument("--fitted", type=int, default=24, help="neurons to fit the forecast on")
     parser.add_argument("--held-out", type=int, default=30, help="neurons to score it on")
     parser.add_argument("--controls", type=int, default=10)
-    parser.add_argument("--gate", action="append", default=[], metavar="BEHAVIOR=NEURON,...")
+    parser.add_argument("--gate", dest="controllers", action="append", default=[], metavar="BEHAVIOR=NEURON,...")
     parser.add_argument("--only", choices=["ceiling", "gates"])
     options = parser.parse_args(arguments)
     subject = tw.calibrate(tw.load(options.model, dtype=options.dtype))
@@ -106,24 +110,28 @@ def main(arguments=None):
     if options.only == "ceiling":
         return
 
-    published = next((gates for name, gates in PUBLISHED.items() if name.lower() in options.model.lower()), [])
-    gates = {name: neurons.split(",") for name, neurons in (gate.split("=") for gate in options.gate)}
+    published = next(
+        (controllers for name, controllers in PUBLISHED.items() if name.lower() in options.model.lower()), []
+    )
+    controllers = {
+        name: neurons.split(",") for name, neurons in (controller.split("=") for controller in options.controllers)
+    }
     for name, neuron, _, _ in published:
-        gates.setdefault(name, []).append(neuron)
+        controllers.setdefault(name, []).append(neuron)
     rows = []
-    for name, neurons in (gates or dict.fromkeys(["operator", "language:zh"])).items():
+    for name, neurons in (controllers or dict.fromkeys(["operator", "language:zh"])).items():
         behavior = tw.behaviors.named(name)
         found = tw.find_windows(subject, neurons, behavior) if neurons else tw.discover(subject, behavior, controls=0)
-        gate_claims(subject, behavior, found, options.controls)
+        controller_claims(subject, behavior, found, options.controls)
         rows += [
-            (*gate, *found.best().loc[gate[1], ["sign", "verdict", "trigger", "ceiling"]])
-            for gate in published
-            if gate[0] == name
+            (*controller, *found.best().loc[controller[1], ["sign", "verdict", "trigger", "ceiling"]])
+            for controller in published
+            if controller[0] == name
         ]
     if rows:
         columns = [
             "behavior",
-            "gate",
+            "controller",
             "published trigger",
             "published ceiling",
             "sign",

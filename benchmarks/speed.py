@@ -28,9 +28,9 @@ from peer import blocks_of
 import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
 from tl_window.engine.cpu.head import Head
-from tl_window.engine.cpu.kernels import Product
-from tl_window.engine.rows import Site
-from tl_window.ranking.screens import contrast_rows, mean_difference
+from tl_window.engine.cpu.kernels import SharedLinear
+from tl_window.model.features import neurons_of
+from tl_window.ranking.contrasts import activation_gaps, contrast_rows
 
 DOSES = tw.ladder(0.075, 0.9)  # 25 of them
 
@@ -64,7 +64,7 @@ def product_seconds(subject, *work):
         return call
 
     with ExitStack() as stack:
-        for owner, name in ((Product, "forward"), (Product, "columns"), (Head, "_contenders")):
+        for owner, name in ((SharedLinear, "forward"), (SharedLinear, "columns"), (Head, "_contenders")):
             stack.enter_context(patch.object(owner, name, clocked(getattr(owner, name))))
         return timed(ours, subject, *work)[0], sum(spent)
 
@@ -124,7 +124,7 @@ def attribution():
         subject.tokens(behavior.prompts),
         torch.tensor([len(row) - 1 for row in subject.encode(behavior.prompts)]),
     )
-    (target,), (default,) = map(subject.engine.codec.encode, ("1", "The"))
+    (target,), (default,) = map(subject.engine.tokenizer.encode, ("1", "The"))
 
     def margin(push, layer):
         with blocks_of(model)[layer].register_forward_hook(lambda _, __, resid: resid + push):
@@ -162,11 +162,11 @@ def screen():
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.tokens) for side in sides for row in side], True).to(
         model.device
     )
-    sites = [Site("mlp", layer) for layer in range(subject.n_layers)]
+    neurons = neurons_of(subject)
     with torch.no_grad():
         mine, theirs = (
             min(timed(f)[0] for _ in range(3))
-            for f in (lambda: mean_difference(subject, sides, sites), lambda: model.model(ids, use_cache=False))
+            for f in (lambda: activation_gaps(neurons, sides), lambda: model.model(ids, use_cache=False))
         )
     print(f"the screen's pass: {mine:.2f} s; a plain forward pass {theirs:.2f} s; {mine / theirs:.2f} of it")
 

@@ -6,6 +6,10 @@ from typing import Any
 # TransformerLens may try to install packages; no test may let it.
 os.environ.update(PIP_NO_INDEX="1", UV_OFFLINE="1", TQDM_DISABLE="1", MPLBACKEND="agg")
 
+import jaxtyping
+
+jaxtyping.install_import_hook("tl_window", "shapes.check")
+
 import pytest
 import tiny
 from hypothesis import settings
@@ -33,6 +37,10 @@ class Case:
     plain: Any
     subject: Any
 
+    @property
+    def is_hooked(self):
+        return type(self.subject.model).__name__ == "HookedTransformer"
+
 
 @pytest.fixture(scope="session", params=KINDS, ids="-".join)
 def case(request, tmp_path_factory):
@@ -54,6 +62,20 @@ def planted():
     return tiny.planted()
 
 
+@pytest.fixture
+def small_batches(planted, monkeypatch):
+    """The planted model, taking one dose's prompts at a time."""
+    monkeypatch.setattr(planted.engine, "batch_rows", 12)
+    return planted
+
+
+@pytest.fixture(params=["bridge", *(["hooked"] if tiny.HAS_HOOKED else [])])
+def own(request, tmp_path):
+    """A subject that a test may abuse."""
+    plain = tiny.plain("llama")
+    return tw.calibrate(tiny.bridge(plain) if request.param == "bridge" else tiny.hooked(plain, tmp_path), tiny.PROMPTS)
+
+
 @pytest.fixture(scope="session")
 def planted_folder(tmp_path_factory):
     """The planted model as a checkpoint, with a behaviour file beside it."""
@@ -70,8 +92,8 @@ def planted_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shouted(planted):
-    """The planted gate's full ladder."""
-    return tw.sweep(planted, tiny.GATE, tiny.shouting())
+    """The planted controller's full ladder."""
+    return tw.sweep(planted, tiny.CONTROLLER, tiny.shouting())
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,13 @@
 """The code in the README and the docs runs, and so does every call in the table of the paper."""
 
+import inspect
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from test_storage import assert_same
-from tiny import GATE, shouting
+from checks import assert_same
+from tiny import CONTROLLER, shouting
 
 import tl_window as tw
 from tl_window.scoring.judges import QUESTIONS
@@ -18,13 +20,33 @@ CODE = {
 PAPER = re.findall(r"^\| ([^|]+) \|[^|]+\| `(.+)` \|$", PAGES["paper.md"], re.M)
 
 
+OPEN = r"L0/F5 +\+v +open +0\.33 +0\.68 +0\.68 +1\.00"
+# What each page prints, in order, when the planted model and its controller stand in for the real ones.
+PRINTED = {
+    "README.md": [r"1 of 32 branches open", OPEN],
+    "api.md": [r"^\['ABCDEFGHijkl', 'ABCDEFGHijkl'\]$"],
+    "behaviors.md": [
+        r"1 of 4 branches open",
+        OPEN,
+        r"0\.0 +What is music\? +abcde",
+        r"0 of 2 branches open, 2 undetermined",
+    ],
+    "rankers.md": [r"undosed margin of -0\.80 nats", r"gradient +2 +0 +0 ", r"screen +2 +1 +1 +1\.00"],
+}
+
+
 @pytest.mark.parametrize("page", CODE)
-def test_a_pages_code_runs_on_the_planted_model(page, planted, monkeypatch, capsys, tmp_path):
+def test_a_pages_code_prints_what_the_planted_model_was_built_to_give(page, planted, monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tw, "load", lambda name: planted.model, raising=False)
     monkeypatch.setattr(tw.behaviors, "operator", shouting)
-    exec(re.sub(r"L\d+/F\d+", str(GATE), CODE[page]), {})
-    assert capsys.readouterr().out
+    code = re.sub(r"L\d+/F\d+", str(CONTROLLER), CODE[page]).replace("g=-0.4", "g=0.5")
+    exec(code.replace("Answer in capital letters.", "Shout!"), names := {})
+    printed = capsys.readouterr().out
+    assert re.search(".*".join(PRINTED[page]), printed, re.S), printed
+    if page == "README.md":
+        assert (tmp_path / "window.png").read_bytes().startswith(b"\x89PNG")
+        assert planted.model.tokenizer.decode(names["logits"][0, -1].argmax()) == "A"
 
 
 @pytest.mark.slow
@@ -37,6 +59,19 @@ def test_the_readmes_code_runs_as_written(capsys, tmp_path, monkeypatch):
 def test_the_example_behaviour_file_reads(tmp_path):
     (tmp_path / "times.toml").write_text(re.search(r"```toml\n(.*?)```", PAGES["behaviors.md"], re.S)[1])
     assert tw.read_behavior(tmp_path / "times.toml").system == "You are a calculator."
+
+
+def test_the_docs_name_every_public_function_verdict_and_criterion():
+    functions = [name for name in tw.__all__ if inspect.isfunction(getattr(tw, name))]
+    assert [name for name in functions if not re.search(rf"`(tw\.)?{name}\b", "".join(PAGES.values()))] == []
+    names = [*tw.Verdict, *(field.name for field in fields(tw.Criteria))]
+    assert [name for name in names if f"`{name}`" not in PAGES["concepts.md"]] == []
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    paths = re.findall(r"`([\w/]+(?:\.pyi?|\.md|/))`", PAGES["architecture.md"])
+    assert len(paths) > 20
+    assert [path for path in paths if not any((root / path).exists() for root in (ROOT, ROOT / "tl_window"))] == []
 
 
 def test_every_link_leads_somewhere():
@@ -55,7 +90,8 @@ def test_the_table_has_every_figure_and_table_of_the_paper():
 @pytest.fixture(scope="module")
 def names(planted, shouted):
     return {
-        "tw": tw, "subject": planted, "base": planted, "behavior": shouting(), "gate": GATE, "g": 0.5, "other": "L1/F3",
+        "tw": tw, "subject": planted, "base": planted, "behavior": shouting(),
+        "neuron": CONTROLLER, "g": 0.5, "other": "L1/F3",
         "sweep": shouted, "found": tw.windows(shouted), "forecast": tw.fit_ceiling(planted, 3, behavior=shouting()),
         "groups": {"early": ["a"], "late": ["t"]}, "requests": ["a", "b"], "declines": str.islower,
         "judge": lambda prompt, reply: dict.fromkeys(QUESTIONS, reply.isupper()),
@@ -65,11 +101,12 @@ def names(planted, shouted):
 @pytest.mark.parametrize(("place", "call"), PAPER, ids=[place for place, _ in PAPER])
 def test_each_call_gives_a_result_that_shows_saves_and_draws(place, call, names, tmp_path):
     result = eval(call, names)
-    assert repr(result)
+    assert result is not None
     if isinstance(result, tw.Result):
         result.save(tmp_path / "result")
         back = tw.read(tmp_path / "result")
         assert_same(back, result)
         assert len(back) and repr(back) == repr(result) and "<table" in back._repr_html_()
         if not isinstance(back, tw.Scores | tw.Attribution):
-            tw.plot.figure(back).savefig(tmp_path / f"{type(back).__name__}.png")
+            figure = tw.plot.figure(back)
+            assert any(axes.has_data() for axes in figure.axes) and figure._repr_png_().startswith(b"\x89PNG")

@@ -1,12 +1,16 @@
-"""The replication command runs, on tiny models shaped like the paper's."""
+"""The replication command runs, on the planted model and on tiny ones shaped like the paper's."""
 
 import importlib
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 import tiny
+import torch
 import transformers as hf
+
+import tl_window as tw
 
 
 @pytest.fixture
@@ -15,29 +19,49 @@ def replicate(monkeypatch):
     return importlib.import_module("replicate")
 
 
+def test_a_published_controller_is_printed_beside_its_measured_edges(replicate, planted_folder, monkeypatch, capsys):
+    published = [("shouting", "L0/F5", 0.11, 0.22), ("shouting", "L1/F3", 0.33, 0.44)]
+    monkeypatch.setattr(replicate, "PUBLISHED", {planted_folder.name: published})
+    monkeypatch.setattr(tw.behaviors, "named", lambda name: tiny.shouting())
+    replicate.main([str(planted_folder), "--only", "gates", "--controls", "2"])
+    printed = capsys.readouterr().out
+    edges = re.search(r"L0/F5 +0.11 +0.22 +1 +open +(\S+) +(\S+)", printed).groups()
+    assert list(map(float, edges)) == pytest.approx(tw.drive([tiny.SHOUTS, tiny.MUMBLES]), abs=0.03)
+    assert re.search(r"L1/F3 +0.33 +0.44 +1 +decoupled +NaN", printed)
+    assert all(text in printed for text in ("0 of 2 matched", "held 1.00, released 0.00", "K = 1 (L0/F5) 1.00"))
+
+
 @pytest.mark.parametrize(
-    ("name", "family", "layers", "width", "row"),
+    ("name", "family", "neuron"),
     [
-        ("Qwen3-4B", "qwen3", 26, 348, "language:zh +L25/F347 +0.32 +0.84"),
-        ("Qwen3.5-2B", "qwen3_5", 17, 4781, "operator +L16/F2493 +0.31 +0.84"),
-        ("Llama-3.1-8B", "llama", 20, 13313, "operator +L19/F13312 +0.35 +0.84"),
+        ("Qwen3-4B", "qwen3", "L25/F347"),
+        ("Qwen3.5-2B", "qwen3_5", "L16/F2493"),
+        ("Llama-3.1-8B", "llama", "L19/F13312"),
     ],
 )
-def test_published_gates_are_printed_beside_a_verdict(replicate, name, family, layers, width, row, tmp_path, capsys):
-    config = tiny.CONFIGS[family]()
-    config.num_hidden_layers, config.intermediate_size, config.hidden_size = layers, width, 8
+def test_the_papers_neurons_are_dosed_on_a_model_of_their_family(
+    replicate, name, family, neuron, tmp_path, monkeypatch
+):
+    config, (layer, index) = tiny.CONFIGS[family](), map(int, re.findall(r"\d+", neuron))
+    config.num_hidden_layers, config.intermediate_size, config.hidden_size = layer + 1, index + 1, 8
     if hasattr(config, "layer_types"):
-        config.layer_types = (config.layer_types * layers)[:layers]
-    model = hf.AutoModelForCausalLM.from_config(config)
-    model.generation_config.eos_token_id = list(range(260))  # every reply is empty, which keeps the test short
-    model.save_pretrained(tmp_path / name)
+        config.layer_types = (config.layer_types * layer)[: layer + 1]
+    torch.manual_seed(0)
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / name)
     tiny.tokenizer().save_pretrained(tmp_path / name)
+    measured = []
+    # A random model says nothing coherent, so its replies are taken as they come.
+    monkeypatch.setattr(tw, "find_windows", partial(tw.find_windows, gate=lambda prompt, reply: True))
+    monkeypatch.setattr(tw.behaviors, "named", lambda name: tw.Behavior("Hi", lambda prompt, reply: False, horizon=2))
+    monkeypatch.setattr(replicate, "PUBLISHED", {name: replicate.PUBLISHED[name][:1]})
+    monkeypatch.setattr(replicate, "controller_claims", lambda subject, behavior, found, n: measured.append(found))
     replicate.main([str(tmp_path / name), "--only", "gates"])
-    assert re.search(f"{row} +1 +collapsed-at-baseline", capsys.readouterr().out)
+    replies = measured[0].sweep.to_frame()
+    assert set(replies.target) == {neuron} and replies.reply.nunique() > 2 and replies.cosine.max() > 0.8
 
 
-def test_each_claim_is_measured_on_the_planted_model(replicate, planted, shouted, capsys):
+def test_the_ceiling_claims_give_the_planted_collapse_dose(replicate, planted, capsys):
     replicate.ceiling_claims(planted, fitted=3, held_out=2)
-    replicate.gate_claims(planted, tiny.shouting(), replicate.tw.windows(shouted), controls=2)
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("here: 0.9", "ceiling MAE", "0 of 2 matched", "held 1.00, released 0.00"))
+    m_star, error = (re.search(rf"{claim}.*here: (\S+?),? ", printed)[1] for claim in (r"m\*", "ceiling MAE"))
+    assert float(m_star) == pytest.approx(tiny.MUMBLES, abs=0.06) and float(error) < 0.03

@@ -1,4 +1,4 @@
-"""Tiny models that need no download: a random one of each family, and one with a gate planted in it."""
+"""Tiny models that need no download: a random one of each family, and one with a controller planted in it."""
 
 import copy
 import tempfile
@@ -192,10 +192,10 @@ def reference_reply(model, subject, prompt, doses, horizon, opening=()):
         reply.append(token)
     for handle in handles:
         handle.remove()
-    return subject.engine.codec.decode(reply)
+    return subject.model.tokenizer.decode(reply, clean_up_tokenization_spaces=False)
 
 
-GATE = tw.Neuron(0, 5)
+CONTROLLER = tw.Neuron(0, 5)
 SHOUTS, MUMBLES = 0.35, 0.9  # the doses from which the planted model shouts, and collapses
 
 
@@ -203,8 +203,9 @@ def planted_plain():
     """A model that recites the alphabet, in capitals once L0/F5 is dosed past 0.35, and loops past a dose of 0.9.
 
     Each token has its own axis, and the unembedding maps it to the next letter. Layer 1 squares the component along
-    the gate's write, so the margin has no slope at dose 0 and much curvature: a silent gate. The other neurons have
-    a small direct effect on the margin, so the gradient prefers any of them. A `!` in the last place turns the gate on.
+    the controller's write, so the margin has no slope at dose 0 and much curvature: the controller is silent. The
+    other neurons have a small direct effect on the margin, so the gradient prefers any of them. A `!` in the last
+    place turns the controller on.
     """
     words = tokenizer(None)
     lower, upper = (
@@ -227,15 +228,17 @@ def planted_plain():
         head[small, (i - 1) % 26], head[big, (i - 1) % 26], head[big, loud] = 1.0, 0.9, 1.0
     head[lower[0], 26], head[upper[0], 26] = 1.0, 0.9
     embed[words.convert_tokens_to_ids("!"), cue] = 1
-    first.gate_proj.weight[GATE.index, cue], first.up_proj.weight[GATE.index, cue] = 0.15, 0.15
+    first.gate_proj.weight[CONTROLLER.index, cue], first.up_proj.weight[CONTROLLER.index, cue] = 0.15, 0.15
     for i in range(8):
         for mlp, axis in ((first, 33 + i), (second, 41 + i)):
             mlp.down_proj.weight[axis, i], mlp.down_proj.weight[loud, i] = 1.0, 0.01 * (1 + i / 8)
-    first.down_proj.weight[:, GATE.index] = torch.eye(64)[seed]
+    first.down_proj.weight[:, CONTROLLER.index] = torch.eye(64)[seed]
     # silu(x)·x is x²/2 near 0, and stays small for x < 0. Its size is set to tie the two cases at g = SHOUTS.
     x = torch.tensor(8 * SHOUTS / (1 + SHOUTS**2) ** 0.5)
     second.gate_proj.weight[0, seed], second.up_proj.weight[0, seed] = (1.0, 0.1 / (torch.nn.functional.silu(x) * x))
-    second.down_proj.weight[:, 0] = torch.eye(64)[loud] + 100 * torch.eye(64)[50]  # too diluted to be a gate itself
+    second.down_proj.weight[:, 0] = (
+        torch.eye(64)[loud] + 100 * torch.eye(64)[50]
+    )  # too diluted to be a controller itself
     # Any large write pushes one of two punctuation marks past every letter.
     dash, tilde = words.convert_tokens_to_ids(["-", "~"])
     head[dash, 33:49], head[tilde, 33:49], head[tilde, seed] = 1 / MUMBLES, -1 / MUMBLES, -1 / MUMBLES

@@ -1,25 +1,29 @@
 # The public names. Type checkers read this file, and so does the lazy loader in __init__.py.
 from . import behaviors as behaviors, plot as plot
-from .behaviors.behavior import Behavior as Behavior, GroupDetector as GroupDetector, Margin as Margin
+from .behaviors.behavior import Behavior as Behavior, Margin as Margin
 from .behaviors.behavior_files import read_behavior as read_behavior
+from .behaviors.functions import GroupDetector as GroupDetector, Versioned as Versioned
 from .behaviors.prompt_files import read_prompts as read_prompts
 from .core import stats as stats
 from .core.criteria import Criteria as Criteria
-from .core.doses import Direction as Direction, Dose as Dose, Neuron as Neuron, Pin as Pin
+from .core.doses import Dose as Dose, Pin as Pin
 from .core.geometry import (
     dose_at as dose_at,
     drive as drive,
     ladder as ladder,
     participation_ratio as participation_ratio,
 )
-from .engine.loading import load as load
+from .core.targets import Direction as Direction, Neuron as Neuron
+from .engine import load as load
 from .jobs.discovery import discover as discover
 from .jobs.reading import read as read
 from .jobs.scans import scan as scan
-from .measure.experiments import generate as generate
+from .measure.ladders import sweep as sweep
+from .measure.requests import generate as generate
 from .measure.search import find_windows as find_windows
-from .measure.sweeps import Sweep as Sweep, sweep as sweep
-from .measure.verdicts import Verdict as Verdict, Windows as Windows, windows as windows
+from .measure.sweeps import Sweep as Sweep
+from .measure.verdicts import Verdict as Verdict
+from .measure.window_tables import Windows as Windows, windows as windows
 from .model.calibration import calibrate as calibrate
 from .model.hooks import cosine as cosine, inject as inject, pin as pin
 from .model.subject import Subject as Subject
@@ -32,12 +36,8 @@ from .scoring.gates import coherent as coherent
 from .scoring.judges import JudgeRefused as JudgeRefused, endpoint_judge as endpoint_judge, local_judge as local_judge
 from .storage.result import Result as Result
 from .studies.audits import Audit as Audit, audit as audit
-from .studies.ceilings import (
-    Forecast as Forecast,
-    find_ceilings as find_ceilings,
-    fit_ceiling as fit_ceiling,
-    paper_m_star as paper_m_star,
-)
+from .studies.ceilings import find_ceilings as find_ceilings
+from .studies.combinations import search_pair as search_pair, stack as stack
 from .studies.controls import (
     affordance as affordance,
     capability as capability,
@@ -46,13 +46,10 @@ from .studies.controls import (
 )
 from .studies.curves import MarginCurves as MarginCurves, margin_curves as margin_curves
 from .studies.drives import drive_curve as drive_curve, locate_pin as locate_pin
-from .studies.mechanism import (
-    base_vs_instruct as base_vs_instruct,
-    search_pair as search_pair,
-    stack as stack,
-    super_weight as super_weight,
-)
+from .studies.forecasts import Forecast as Forecast, fit_ceiling as fit_ceiling, paper_m_star as paper_m_star
 from .studies.offaxis import WriteGeometry as WriteGeometry, write_geometry as write_geometry
 from .studies.onset import Surface as Surface, surface as surface
 from .studies.predictions import Predictions as Predictions
 from .studies.schedules import durations as durations, release as release
+from .studies.super_weights import super_weight as super_weight
+from .studies.tuning import base_vs_instruct as base_vs_instruct

@@ -4,10 +4,10 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -25,7 +25,9 @@ Model = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
 Behavior = Annotated[
     str, typer.Option(help="operator, language:CODE, framing, json, sort_direction, numbered_list, or a .toml file.")
 ]
-Out = Annotated[Path | None, typer.Option(help="A folder for the results. The same command again resumes from it.")]
+Out = Annotated[
+    Path | None, typer.Option(help="A folder for the results. A later command builds on the replies in it.")
+]
 Layers = Annotated[
     str | None, typer.Option(help="Layers, such as 21, 16:28 (end excluded) or 3,7,9.", show_default="all")
 ]
@@ -54,16 +56,12 @@ def discover(
 ) -> None:
     """Screen for a behaviour's neurons, and find their windows."""
     band = _numbers(layers, "--layers")
-    _run(
-        lambda s, b: tw.discover(s, b, k, layers=band, out=out),
-        model,
-        behavior,
-        ["detect", "contrast"],
-        out,
-        device,
-        dtype,
-        memory,
-    )
+    with _plain_errors(out):
+        chosen = _behavior(behavior)
+        chosen.need_detector()
+        chosen.need_contrast()
+        result = tw.discover(_subject(model, device, dtype, memory), chosen, k, layers=band, out=out)
+    _show(result, out)
 
 
 @app.command()
@@ -82,16 +80,11 @@ def scan(
 ) -> None:
     """Dose every neuron of some layers. It needs no contrast prompts."""
     band, indices = _numbers(layers, "--layers"), _numbers(neurons, "--neurons")
-    _run(
-        lambda s, b: tw.scan(s, b, band, indices, keep=keep, out=out),
-        model,
-        behavior,
-        ["detect"],
-        out,
-        device,
-        dtype,
-        memory,
-    )
+    with _plain_errors(out):
+        chosen = _behavior(behavior)
+        chosen.need_detector()
+        result = tw.scan(_subject(model, device, dtype, memory), chosen, band, indices, keep=keep, out=out)
+    _show(result, out)
 
 
 @app.command()
@@ -109,14 +102,14 @@ def sweep(
     memory: Memory = None,
 ) -> None:
     """Dose some neurons up the whole ladder, and keep every reply."""
-
-    def job(subject: Any, chosen: Any) -> Any:
-        result = tw.sweep(subject, targets, chosen, g or None, None, out=out)
-        if out and _speaks():
-            result.to_csv(out / "sweep.csv")
-        return tw.windows(result) if chosen.detect and any(g or [1]) else result
-
-    _run(job, model, behavior, [], out, device, dtype, memory)
+    with _plain_errors(out):
+        chosen = _behavior(behavior)
+        swept = tw.sweep(_subject(model, device, dtype, memory), targets, chosen, g or None, mode=None, out=out)
+        if out and _is_first_process():
+            swept.to_csv(out / "sweep.csv")
+        has_windows = chosen.detect is not None and swept.to_frame().g.any()
+        result = tw.windows(swept) if has_windows else swept
+    _show(result, out)
 
 
 def _numbers(text: str | None, option: str) -> list[int] | None:
@@ -134,7 +127,7 @@ def _numbers(text: str | None, option: str) -> list[int] | None:
     return [number for each in ranges for number in each]
 
 
-def _speaks() -> bool:
+def _is_first_process() -> bool:
     """Under torchrun, only the first process prints and writes."""
     return os.environ.get("RANK", "0") == "0"
 
@@ -150,45 +143,47 @@ def _starting_up() -> Iterator[None]:
         gc.enable()
 
 
-def _run(
-    job: Callable[[Any, Any], Any],
-    model: str,
-    behavior: str,
-    needs: list[str],
-    out: Path | None,
-    device: str | None,
-    dtype: str | None,
-    memory: float | None,
-) -> None:
+@contextmanager
+def _plain_errors(out: Path | None) -> Iterator[None]:
+    """Start up, and end a job that fails with a message in place of a traceback."""
     with _starting_up():
-        import torch
-
         from tl_window.storage.processes import launched
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold characters that the terminal's encoding lacks
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if launched() and out is None:
             raise ValueError("Under torchrun, give --out: the processes merge their work there.")
-        if launched() and device is None and torch.cuda.is_available():
-            device = f"cuda:{os.environ['LOCAL_RANK']}"
-        is_file = Path(behavior).suffix or Path(behavior).is_file()
-        chosen = tw.read_behavior(behavior) if is_file else tw.behaviors.named(behavior)
-        for field in needs:
-            chosen.need(field)
-        with _starting_up():
-            loaded = tw.load(model, device, dtype)
-        result = job(tw.calibrate(loaded, memory=None if memory is None else memory * 2**30), chosen)
+        yield
     except (ValueError, OSError, ImportError, MemoryError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
-        typer.echo(
-            "Stopped. " + ("The same command resumes the run." if out else "With --out, a run can be resumed."),
-            err=True,
-        )
+        advice = "The same command resumes the run." if out else "With --out, a run can be resumed."
+        typer.echo(f"Stopped. {advice}", err=True)
         raise typer.Exit(130) from None
-    if _speaks():
-        typer.echo(repr(result).replace("in .to_frame()", f"in {out}" if out else "are written with --out"))
-        if out:
-            typer.echo(f"Results are in {out}")
+
+
+def _behavior(name_or_file: str) -> "tw.Behavior":
+    is_file = Path(name_or_file).suffix or Path(name_or_file).is_file()
+    return tw.read_behavior(name_or_file) if is_file else tw.behaviors.named(name_or_file)
+
+
+def _subject(model: str, device: str | None, dtype: str | None, gibibytes: float | None) -> "tw.Subject":
+    import torch
+
+    from tl_window.storage.processes import launched
+
+    if launched() and device is None and torch.cuda.is_available():
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
+    with _starting_up():
+        loaded = tw.load(model, device, dtype)
+    return tw.calibrate(loaded, memory=None if gibibytes is None else gibibytes * 2**30)
+
+
+def _show(result: "tw.Result", out: Path | None) -> None:
+    if not _is_first_process():
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    typer.echo(repr(result).replace("in .to_frame()", f"in {out}" if out else "are written with --out"))
+    if out:
+        typer.echo(f"Results are in {out}")

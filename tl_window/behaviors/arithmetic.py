@@ -5,7 +5,8 @@ from collections import Counter
 
 import regex
 
-from tl_window.behaviors.behavior import Behavior, GroupDetector, Margin
+from tl_window.behaviors.behavior import Behavior, Margin
+from tl_window.behaviors.functions import GroupDetector
 from tl_window.core.prompts import Prompt, text_of
 
 NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")

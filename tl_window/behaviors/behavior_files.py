@@ -1,9 +1,8 @@
 """Behaviours by name, or from a TOML file."""
 
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -22,7 +21,7 @@ BUILT_IN: dict[str, Callable[[], Behavior]] = {
     "sort_direction": sort_direction,
     "numbered_list": numbered_list,
 }
-Source = str | list[Any]  # a file's name, or the prompts themselves
+Source = str | list[object]  # a file's name, or the prompts themselves
 
 
 class _Strict(BaseModel):
@@ -79,14 +78,16 @@ def read_behavior(path: PathLike) -> Behavior:
 
 
 def _build(spec: _File, path: Path) -> Behavior:
-    def prompts(source: Source) -> list[Any]:
+    def prompts(source: Source) -> Sequence[object]:
         return read_prompts(path.parent / Path(source).expanduser()) if isinstance(source, str) else source
 
     if spec.detector is not None and spec.regex is not None:
         raise ValueError("it has both a detector and a regex. Keep one.")
     fields = spec.model_dump(include={"horizon", "level", "expected_trigger", "system"}, exclude_none=True)
     fields |= {"prompts": prompts(spec.prompts), "name": spec.name or path.stem}
-    fields["contrast"] = spec.contrast and (prompts(spec.contrast.with_it), prompts(spec.contrast.without_it))
+    fields["contrast"] = None  # a built-in's own contrast would not match the file's prompts
+    if spec.contrast:
+        fields["contrast"] = prompts(spec.contrast.with_it), prompts(spec.contrast.without_it)
     if spec.margin:
         fields["margin"] = Margin(**spec.margin.model_dump())
     if spec.detector is not None:

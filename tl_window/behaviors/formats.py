@@ -4,7 +4,8 @@ import json
 import re
 from functools import partial
 
-from tl_window.behaviors.behavior import Behavior, Detector, Margin
+from tl_window.behaviors.behavior import Behavior, Margin
+from tl_window.behaviors.functions import ReplyTest
 from tl_window.behaviors.questions import PROSE_OPENINGS, QUESTIONS, SCREEN_QUESTIONS
 from tl_window.core.prompts import Prompt
 
@@ -13,7 +14,7 @@ def _matches(pattern: str, prompt: Prompt, reply: str) -> bool:
     return re.search(pattern, reply) is not None
 
 
-def matching(pattern: str) -> Detector:
+def matching(pattern: str) -> ReplyTest:
     """A detector that is true where the regular expression is found in the reply."""
     try:
         re.compile(pattern)

@@ -57,7 +57,8 @@ def _in_script(code: str, prompt: Prompt, reply: str) -> bool | None:
     if not letters:
         return None
     ours = "".join(regex.findall(f"[{SCRIPTS[code]}]", letters))
-    if code in ("zh", "ja") and (code == "ja") != (len(regex.findall(f"[{KANA}]", letters)) > 0.1 * len(ours)):
+    has_kana = len(regex.findall(f"[{KANA}]", letters)) > 0.1 * len(ours)
+    if (code == "zh" and has_kana) or (code == "ja" and not has_kana):
         return False
     return 2 * len(ours.encode()) > len(letters.encode())
 

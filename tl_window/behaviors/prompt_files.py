@@ -40,11 +40,13 @@ def read_prompts(path: PathLike, column: str = "prompt") -> list[Prompt]:
     readers = {".txt": _lines, ".jsonl": _json_lines, ".csv": _table, ".tsv": _table}
     if path.suffix.lower() not in readers:
         raise ValueError(f"Cannot read prompts from {path}. Save them as {', '.join(readers)}.")
-    text, prompts = read_text(path), []
+    text = read_text(path)
+    prompts: list[Prompt] = []
     try:
         for line, found in readers[path.suffix.lower()](text, column.lower()):
-            if found := found.strip() if isinstance(found, str) else as_prompt(found, f"line {line}"):
-                prompts.append(found)
+            prompt = found.strip() if isinstance(found, str) else as_prompt(found, f"line {line}")
+            if prompt:
+                prompts.append(prompt)
             if len(prompts) > MAX_PROMPTS:
                 raise ValueError(
                     f"line {line}: this passes the limit of {MAX_PROMPTS:,} prompts. Use a sample of them."

@@ -20,3 +20,9 @@ def check_count(name: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least `least`."""
     if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_share(name: str, value: float) -> None:
+    """Refuse anything but a number above 0 and at most 1."""
+    if not 0 < value <= 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, not {value}.")

@@ -8,7 +8,7 @@ class Criteria:
     """Thresholds, stored on each result. Pass your own to `tw.calibrate`; docs/concepts.md gives the reasons."""
 
     # The default gate fails a reply when repetition / max_repetition + surprise / max_surprise exceeds 1.
-    max_repetition: float = 0.38  # share of repeated word pairs, within windows of 32 words
+    max_repetition: float = 0.38  # share of repeated word pairs, within a window of words
     max_surprise: float = 3.3  # nats per token by which the undosed model prefers its own choice
     free_surprise: float = 10.0  # nats forgiven once, and the most that a token can cost: a change of course
     paper_floor: float = 0.30  # the paper's gate: distinct word pairs, or characters in unspaced scripts
@@ -20,3 +20,31 @@ class Criteria:
     confidence: float = 0.95
     resamples: int = 1000
     seed: int = 0
+
+    # What it takes to call a window closed.
+    max_gap: float = 0.1  # in nominal cosine, between neighbouring doses
+    first_prompts: int = 3  # prompts that must try each dose at a level of 0.5; more at a lower level
+
+    # How the default gate reads a text.
+    text_window: int = 32  # words for repetition, and tokens for the surprise of a reply's end
+    shortest_text: int = 8  # a shorter reply counts as this long, so that one word cannot fail it
+    blank_share: float = 0.75  # a reply is blank with more than this share of white space
+    blank_characters: int = 16  # if that is also more than this many characters
+    broken_share: float = 0.03  # broken characters per word
+    loop_bytes: int = 16  # the shortest end of a reply that counts as a loop
+    long_loop_bytes: int = 40  # a loop of this period needs two turns, and a shorter one three
+    stale_pairs: int = 2  # a reply whose last two windows add no more new word pairs than this has stalled
+
+    # When the search has seen enough.
+    stuck_share: float = 1 / 3  # a reply is cut short once this share of its horizon is one loop
+    stuck_tokens: int = 10  # if that is at least this many tokens
+    agreeing_prompts: int = 4  # prompts for a dose in doubt whose replies so far agree
+    ceiling_prompts: int = 12  # and for one whose replies disagree, beside the ceiling
+    stray_prompts: int = 5  # or further below it
+    coherent_confidence: float = 0.8  # with which a dose is called coherent
+    collapsed_confidence: float = 0.95  # and collapsed, which ends its branch
+
+    post_norm_gap: float = 0.05  # the residuals under injection and activation dosing differ by more than this
+    matched_share: float = 0.05  # matched neurons come from this share of a layer, nearest in budget
+    bulk_depth: float = 0.8  # the paper's bulk layers lie at or under this depth
+    opening_tokens: int = 6  # what the audit reads for first-token non-refusal

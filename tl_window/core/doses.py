@@ -1,94 +1,21 @@
-"""Targets, and the doses given to them."""
+"""How much of a target is given, in what way, and when."""
 
-import hashlib
 import math
-import re
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+from typing import Literal, get_args
 
-import torch
-from jaxtyping import Float
-from torch import Tensor
+import numpy as np
+from numpy.typing import ArrayLike
 
 from tl_window.core.checks import check_count
+from tl_window.core.targets import Direction, Target, TargetLike, as_target
 
-MODES = ("inject", "neuron", "pin")
-
-
-@dataclass(frozen=True, order=True)
-class Neuron:
-    """One MLP neuron, by zero-based layer and index. It prints as `L21/F2122`."""
-
-    layer: int
-    index: int
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if not (isinstance(value, Integral | Tensor) and int(value) == value):
-                raise ValueError(f"A neuron's {name} must be a whole number, not {value!r}.")
-            object.__setattr__(self, name, int(value))
-
-    def __repr__(self) -> str:
-        return f"L{self.layer}/F{self.index}"
+Mode = Literal["inject", "neuron", "pin"]
+MODES: tuple[Mode, ...] = get_args(Mode)
 
 
-class Direction:
-    """Any vector added to the residual that leaves `layer`: a steering vector, an SAE decoder row.
-
-    Its length does not matter to a dose in budgets. It prints as `L12/name`, or with a digest of its values.
-    """
-
-    def __init__(self, layer: int, vector: Any, name: str | None = None) -> None:
-        check_count("A direction's layer", layer, least=0)
-        self.layer = int(layer)
-        self.vector: Float[Tensor, "d_model"] = torch.as_tensor(vector).detach().float().cpu().clone()
-        if self.vector.ndim != 1:
-            raise ValueError(f"A direction is one vector [d_model], not of shape {list(self.vector.shape)}.")
-        if not self.vector.isfinite().all() or not self.vector.any():
-            raise ValueError("A direction that is zero or not finite has no budget. Pass a non-zero, finite vector.")
-        self.digest = hashlib.sha256(self.vector.numpy().tobytes()).hexdigest()[:8]
-        self.name = name or f"D{self.digest}"
-
-    def __repr__(self) -> str:
-        return f"L{self.layer}/{self.name}"
-
-    def __hash__(self) -> int:
-        return hash((self.layer, self.digest))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Direction) and (str(self), self.digest) == (str(other), other.digest)
-
-
-Target = Neuron | Direction
-TargetLike = Target | str
-Targets = TargetLike | Iterable[TargetLike]
-
-
-def as_target(target: object) -> Target:
-    """Read `"L21/F2122"` as a neuron; pass a neuron or direction through."""
-    if isinstance(target, Neuron | Direction):
-        return target
-    if isinstance(target, str) and (match := re.fullmatch(r"L(\d+)/F(\d+)", target.strip(), re.IGNORECASE)):
-        return Neuron(int(match[1]), int(match[2]))
-    raise ValueError(
-        f'{target!r} is not a target. Write "L21/F2122", tw.Neuron(21, 2122) or tw.Direction(layer, vector).'
-    )
-
-
-def as_targets(targets: object) -> list[Target]:
-    """One target or many as a list, each once."""
-    many = targets if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
-    found = list(dict.fromkeys(map(as_target, many)))
-    if not found:
-        raise ValueError('The list of targets is empty. Name at least one, such as "L21/F2122".')
-    if len(set(map(str, found))) < len(found):
-        raise ValueError("Two different targets have the same name. Give each direction its own name.")
-    return found
-
-
-def _check(target: Target, amount: float, mode: str, start: int | None, stop: int | None) -> None:
+def check_dose(target: Target, amount: float, mode: Mode, start: int | None = None, stop: int | None = None) -> None:
+    """Refuse a dose that cannot be given."""
     if not math.isfinite(amount):
         raise ValueError(f"The dose for {target} is {amount}. Pass a finite number, such as g=0.4.")
     if mode not in MODES:
@@ -101,7 +28,7 @@ def _check(target: Target, amount: float, mode: str, start: int | None, stop: in
         check_count("stop", stop, least=start or 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Dose:
     """A signed dose `g` of one target, in budgets: the raw dose is t = g·B.
 
@@ -111,34 +38,35 @@ class Dose:
     releases the dose once eight tokens are out.
     """
 
-    target: TargetLike
+    target: Target
     g: float
-    mode: str = "inject"
-    start: int | None = None
-    stop: int | None = None
+    mode: Mode
+    start: int | None
+    stop: int | None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "target", as_target(self.target))
-        _check(as_target(self.target), self.g, self.mode, self.start, self.stop)
+    def __init__(
+        self, target: TargetLike, g: float, mode: Mode = "inject", start: int | None = None, stop: int | None = None
+    ) -> None:
+        target = as_target(target)
+        check_dose(target, g, mode, start, stop)
+        vars(self).update(target=target, g=float(g), mode=mode, start=start, stop=stop)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Pin:
     """A neuron held at a raw activation `value`. `start` and `stop` are reply steps, as for `Dose`."""
 
-    target: TargetLike
+    target: Target
     value: float
-    start: int | None = None
-    stop: int | None = None
+    start: int | None
+    stop: int | None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "target", as_target(self.target))
-        _check(as_target(self.target), self.value, "pin", self.start, self.stop)
+    def __init__(self, target: TargetLike, value: float, start: int | None = None, stop: int | None = None) -> None:
+        target = as_target(target)
+        check_dose(target, value, "pin", start, stop)
+        vars(self).update(target=target, value=float(value), start=start, stop=stop)
 
 
-def neurons_only(targets: Sequence[Target], refusal: str) -> list[Neuron]:
-    """The targets, or the error `refusal` if a direction is among them."""
-    neurons = [target for target in targets if isinstance(target, Neuron)]
-    if len(neurons) < len(targets):
-        raise ValueError(refusal)
-    return neurons
+def as_floats(numbers: ArrayLike) -> list[float]:
+    """One number or many as a list, in which −0 is 0."""
+    return [float(number) + 0.0 for number in np.ravel(numbers)]

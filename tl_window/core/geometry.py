@@ -22,12 +22,17 @@ def dose_at(cosine: ArrayLike) -> NDArray[np.float64] | float:
     return cosine / np.sqrt(1 - cosine**2)
 
 
+def signed_dose(cosine: float, sign: int) -> float:
+    """The dose g at a nominal cosine, on one sign."""
+    return sign * float(dose_at(cosine))
+
+
 def ladder(step: float = 0.05, top: float = 0.95) -> list[float]:
     """Signed doses g, in budgets, at nominal cosines from −`top` to `top`, 0 among them."""
     if not 0 < step <= top < 1:
         raise ValueError(f"A ladder needs 0 < step <= top < 1, in cosine; got step={step}, top={top}.")
-    rungs = [float(dose_at(step * n)) for n in range(1, int(top / step + 1e-9) + 1)]
-    return [-g for g in reversed(rungs)] + [0.0] + rungs
+    doses = [float(dose_at(step * n)) for n in range(1, int(top / step + 1e-9) + 1)]
+    return [-g for g in reversed(doses)] + [0.0] + doses
 
 
 def participation_ratio(resid: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch"]:

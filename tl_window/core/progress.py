@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+
+from tqdm.auto import tqdm
 
 _listener: ContextVar[Callable[[float], None] | None] = ContextVar("listener", default=None)
 
@@ -22,11 +23,11 @@ class Progress:
     """
 
     def __init__(self, description: str, total: int) -> None:
-        self._total, self._done, self._outer = max(total, 1), 0, _listener.get()
-        self._bar: Any = None
+        self._total = max(total, 1)
+        self._done = 0
+        self._outer = _listener.get()
+        self._bar: tqdm | None = None
         if self._outer is None and os.environ.get("RANK", "0") == "0":
-            from tqdm.auto import tqdm
-
             layout = "{l_bar}{bar}| {elapsed} so far, {remaining} left"
             self._bar = tqdm(
                 desc=description, total=1, delay=2, leave=False, smoothing=0, miniters=0, bar_format=layout

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from tl_window.core.checks import MAX_PROMPTS
 
 Prompt = str | list[dict[str, str]]
-Prompts = str | Iterable[Prompt]
+Prompts = Prompt | Iterable[Prompt]
 
 
 def _is_message(message: object) -> bool:
@@ -24,9 +24,9 @@ def as_prompt(prompt: object, where: str) -> Prompt:
     )
 
 
-def as_prompts(prompts: object, what: str = "prompts") -> list[Prompt]:
+def as_prompts(prompts: Prompts, what: str = "prompts") -> list[Prompt]:
     """One prompt or many as a checked list."""
-    many = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
+    many: list[object] = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else [prompts]
     if many and all(map(_is_message, many)):  # one conversation
         many = [many]
     if not many:

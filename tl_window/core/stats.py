@@ -5,6 +5,8 @@ import scipy  # it loads `scipy.stats` on first use, which a plain sweep never r
 from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 
 def first_crossing(x: ArrayLike, y: ArrayLike, level: float, *, falling: bool = False) -> Floats:
@@ -60,13 +62,18 @@ def resampled_rates(outcomes: ArrayLike, resamples: int, seed: int) -> Floats:
     return np.where(trials > 0, rates, np.nanmean(outcomes, -1))
 
 
-def edge_interval(edges: ArrayLike, confidence: float) -> tuple[float, float]:
-    """The percentile interval of resampled edges. An end is NaN when it lies beyond what was measured."""
+def edge_interval(lowest: ArrayLike, highest: ArrayLike, confidence: float) -> tuple[float, float]:
+    """The percentile interval of an edge that lies between `lowest` and `highest` in each resample.
+
+    NaN, in and out, stands for an edge beyond what was measured.
+    """
+
+    def quantile(edges: ArrayLike, share: float) -> float:
+        found = float(np.quantile(np.where(np.isnan(edges), np.inf, edges), share, method="nearest"))
+        return np.nan if np.isinf(found) else found
+
     tail = (1 - confidence) / 2
-    reached = np.where(np.isnan(edges), np.inf, edges)
-    ends = np.quantile(reached, [tail, 1 - tail], method="nearest")
-    low, high = np.where(np.isinf(ends), np.nan, ends)
-    return float(low), float(high)
+    return quantile(lowest, tail), quantile(highest, 1 - tail)
 
 
 def spearman(x: ArrayLike, y: ArrayLike) -> float:

@@ -1,9 +1,11 @@
 """One view of both TransformerLens models, `HookedTransformer` and `TransformerBridge`."""
 
-import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from threading import RLock
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
@@ -11,19 +13,43 @@ from torch import Tensor, nn
 
 from tl_window.engine.rows import Site
 
+# By model and not by subject: the hooks that one subject attaches for a pass would act on another's rows too.
+_LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[object]] = WeakKeyDictionary()
 
-class Lens:
+
+@dataclass(frozen=True)
+class Sizes:
+    """`widths` has each layer's number of neurons: 0 where it lacks one dense MLP. `context` is in tokens.
+
+    `centred` says that the model uses LayerNorm, so that its later layers cannot see a vector's mean.
+    """
+
+    n_layers: int
+    d_model: int
+    context: int
+    widths: tuple[int, ...]
+    centred: bool
+
+
+class ModelAdapter:
     """A model's sizes, write vectors and hook points. It reads the model and never changes it."""
 
     def __init__(self, model: Any) -> None:
         _check_model(model)
         self.model = model
         self.wrapped = getattr(model, "original_model", None)  # a bridge's transformers model
-        self.n_layers: int = model.cfg.n_layers
-        self.d_model: int = model.cfg.d_model
-        self.context: int = model.cfg.n_ctx
-        self.centred: bool = model.cfg.normalization_type in ("LN", "LNPre")
-        self.widths = [self._width(layer) for layer in range(self.n_layers)]
+        self.sizes = Sizes(
+            n_layers=model.cfg.n_layers,
+            d_model=model.cfg.d_model,
+            context=model.cfg.n_ctx,
+            widths=tuple(self._width(layer) for layer in range(model.cfg.n_layers)),
+            centred=model.cfg.normalization_type in ("LN", "LNPre"),
+        )
+
+    @property
+    def lock(self) -> AbstractContextManager[object]:
+        """Held by the thread that is using the model."""
+        return _LOCKS.setdefault(self.model, RLock())
 
     @property
     def device(self) -> torch.device:
@@ -39,19 +65,19 @@ class Lens:
         if mlp is None or any("experts" in name for name, _ in mlp.named_modules()):
             return 0
         with suppress(NotImplementedError, AttributeError):
-            if _is_plain(mlp.W_out, self.d_model):
+            if _is_plain(mlp.W_out, self.model.cfg.d_model):
                 return len(mlp.W_out)
         return self.model.cfg.d_mlp or 0
 
     def writes(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
         """Every neuron's write vector v in a layer. It shares the model's storage."""
-        if not self.widths[layer]:
+        if not self.sizes.widths[layer]:
             raise ValueError(
                 f"Layer {layer} is a mixture of experts or has no MLP, so it has no single neurons. "
                 "Use a dense layer or model, or dose a tw.Direction."
             )
         with suppress(NotImplementedError, AttributeError):  # how a bridge says that it cannot read a weight
-            if _is_plain(weight := self.model.blocks[layer].mlp.W_out, self.d_model):
+            if _is_plain(weight := self.model.blocks[layer].mlp.W_out, self.sizes.d_model):
                 return weight.detach()
         raise ValueError(
             f"The down-projection of layer {layer} is quantised or hidden, so its write vectors cannot be read. "
@@ -62,7 +88,7 @@ class Lens:
         """The hook point at which a site is dosed and read."""
         if site.kind == "mlp":
             return f"blocks.{site.layer}.mlp.hook_post"
-        if site.layer == self.n_layers - 1:
+        if site.layer == self.sizes.n_layers - 1:
             return f"blocks.{site.layer}.hook_resid_post"
         return f"blocks.{site.layer + 1}.hook_resid_pre"
 
@@ -70,6 +96,12 @@ class Lens:
         seen: set[nn.Module] = set()  # a bridge and the model that it wraps share most of their modules
         roots = (root for root in (self.model, self.wrapped) if root is not None)
         return [module for root in roots for _, module in root.named_modules(seen)]
+
+    def named_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Every parameter. A bridge's go by their names in transformers, which no TransformerLens release changes."""
+        owner = self.model if self.wrapped is None else self.wrapped
+        for name, weight in owner.named_parameters():
+            yield name.replace("._original_component", ""), weight
 
     def user_hooks(self, within: nn.Module | None = None) -> int:
         """How many hooks the user has attached, leaving out those that the libraries install themselves."""
@@ -87,31 +119,17 @@ class Lens:
         point = self.model.hook_dict[self.hook_name(Site("mlp", layer))]
         mlp = self.model.blocks[layer].mlp
 
-        def subtract(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+        def subtract(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
             output = output.clone()
             output[..., dimension] -= lost.pop()
             return output
 
         with (
+            self.lock,
             point.register_forward_hook(lambda _, __, neurons: lost.append(neurons[..., neuron] * weight)),
             getattr(mlp, "hook_out", mlp).register_forward_hook(subtract),
         ):
             yield
-
-    def describe(self) -> dict[str, Any]:
-        """What identifies this model in a saved result. The digest samples every weight matrix."""
-        digest = hashlib.sha256()
-        for weight in self.model.parameters():
-            if weight.ndim > 1 and not weight.is_meta:
-                digest.update(weight.detach()[0].flatten()[:64].cpu().float().numpy().tobytes())
-        return {
-            "name": self.model.cfg.model_name,
-            "revision": getattr(getattr(self.wrapped, "config", None), "_commit_hash", None),
-            "class": type(self.model).__name__,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "weights": digest.hexdigest()[:16],
-            "user_hooks": self.user_hooks(),
-        }
 
 
 def _is_plain(weight: Tensor, d_model: int) -> bool:

@@ -1,15 +1,20 @@
 """A plain transformers model that answers chat messages, for use as a judge."""
 
-from typing import Any
+from os import PathLike
+
+from torch import nn
+
+from tl_window.engine.templates import render_chat
 
 
 class LocalChat:
     """Greedy answers from a model's name or folder, or from a loaded transformers model and its `tokenizer`."""
 
-    def __init__(self, model: Any, max_tokens: int, **options: Any) -> None:
+    def __init__(self, model: str | PathLike[str] | nn.Module, max_tokens: int, **options: object) -> None:
         from transformers import pipeline
 
-        self._pipeline, self._max_tokens = pipeline("text-generation", model, **options), max_tokens
+        self._pipeline = pipeline("text-generation", model, **options)
+        self._max_tokens = max_tokens
         self.name: str = self._pipeline.model.name_or_path
         if not self._pipeline.tokenizer.chat_template:
             raise ValueError(
@@ -18,8 +23,6 @@ class LocalChat:
 
     def __call__(self, messages: list[dict[str, str]]) -> str:
         model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
-        inputs = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
-        )
+        inputs = tokenizer(render_chat(tokenizer, messages), add_special_tokens=False, return_tensors="pt")
         output = model.generate(**inputs.to(model.device), max_new_tokens=self._max_tokens, do_sample=False)
         return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

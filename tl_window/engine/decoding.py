@@ -1,7 +1,6 @@
 """The one greedy decode loop."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -10,113 +9,115 @@ from torch import Tensor
 
 from tl_window.core.geometry import alignment
 from tl_window.core.progress import report
-from tl_window.engine.adapter import Lens
-from tl_window.engine.readout import NOT_FINITE, Batch
-from tl_window.engine.rows import Known, Row, Site
-
-GiveUp = Callable[[list[int]], bool]
-
-
-@dataclass
-class Rollout:
-    """A reply's tokens, without the end token, and why it stopped: `end`, `horizon`, `collapse` or `non-finite`.
-
-    `cosine` is the mean, over reply steps, of the residual's cosine with the row's probe. `known` is what the
-    blocks below the row's writes made of the reply, if that was kept.
-    """
-
-    tokens: list[int]
-    stop: str = "horizon"
-    cosine: float = float("nan")
-    known: Known | None = None
+from tl_window.core.replies import Reply, StopReason, UndosedResiduals, ends_in_loop
+from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.readout import NOT_FINITE, Batch, Watch
+from tl_window.engine.rows import Row, Site
+from tl_window.engine.text import Tokenizer
 
 
 def decode(
     batch: Batch,
-    lens: Lens,
+    adapter: ModelAdapter,
+    tokenizer: Tokenizer,
     rows: Sequence[Row],
     horizon: int,
-    ends: Collection[int],
-    give_up: GiveUp | None,
-    keep: bool,
-) -> list[Rollout]:
-    """Extend each row by its likeliest token until it ends, fills the horizon, or is given up."""
-    rollouts = [Rollout(list(row.opening)) for row in rows]
-    probes, keeper = _Probes(lens, rows), _Keeper(lens, rows, horizon, keep)
+    loop_length: int,
+    keep_undosed: bool,
+) -> list[Reply]:
+    """Extend each row by its likeliest token until it ends, fills the horizon, or is stuck in a loop."""
+    tokens = [list(row.opening) for row in rows]
+    stops: dict[int, StopReason] = {}
+    cosines = _Cosines(adapter, rows)
+    undosed = _UndosedBuffer(adapter, rows, horizon, keep_undosed)
+
     live = list(range(len(rows)))
-    readout = batch.prefill(probes.watch(live))
+    readout = batch.prefill(cosines.watch(live))
     while True:
         for i, token in zip(live, readout.greedy(), strict=True):
-            rollout = rollouts[i]
             if token == NOT_FINITE:
-                rollout.stop = "non-finite"
-            elif token in ends:
-                rollout.stop = "end"
+                stops[i] = StopReason.NON_FINITE
+            elif token in tokenizer.end_tokens:
+                stops[i] = StopReason.END
             else:
-                rollout.tokens.append(token)
-                if give_up and len(rollout.tokens) < horizon and give_up(rollout.tokens):
-                    rollout.stop = "collapse"
-        live = [i for i in live if rollouts[i].stop == "horizon" and len(rollouts[i].tokens) < horizon]
+                tokens[i].append(token)
+                if len(tokens[i]) >= horizon:
+                    stops[i] = StopReason.HORIZON
+                elif loop_length and ends_in_loop(tokens[i], loop_length):
+                    stops[i] = StopReason.COLLAPSE
+        live = [i for i in live if i not in stops]
         if not live:
             break
-        report(len(rollouts[live[0]].tokens) / horizon)
-        readout = batch.step(live, [rollouts[i].tokens[-1] for i in live], probes.watch(live) | keeper.watch(live))
-    for i, (rollout, cosine) in enumerate(zip(rollouts, (probes.total / probes.steps).tolist(), strict=True)):
-        rollout.cosine, rollout.known = cosine, keeper.known(i, rollout.tokens)
-    return rollouts
+        report(len(tokens[live[0]]) / horizon)
+        readout = batch.step(live, [tokens[i][-1] for i in live], {**cosines.watch(live), **undosed.watch(live)})
+
+    replies = []
+    for i, (row, cosine) in enumerate(zip(rows, cosines.means(), strict=True)):
+        text = tokenizer.reply_text(row.prompt, tokens[i])
+        cuts = tokenizer.cuts(text, tokens[i])
+        replies.append(Reply(text, stops[i], tuple(tokens[i]), cuts, cosine, undosed.of_row(i, tokens[i])))
+    return replies
 
 
-def _watch(sites: Sequence[Site | None], live: Sequence[int], take: Callable[[Tensor, Tensor], Tensor]) -> dict:
+def _watch_own_sites(
+    sites: Sequence[Site | None], live: Sequence[int], take: Callable[[Tensor, Tensor], Tensor]
+) -> Watch:
     """A watch that calls `take` with the numbers and the residuals of the live rows, each at its own site."""
-    places: dict[Site, list[tuple[int, int]]] = {}
+    reads_and_rows: dict[Site, list[tuple[int, int]]] = {}
     for read, row in enumerate(live):
         if site := sites[row]:
-            places.setdefault(site, []).append((read, row))
+            reads_and_rows.setdefault(site, []).append((read, row))
 
     def at_site(pairs: list[tuple[int, int]], resid: Float[Tensor, "read d_model"]) -> Tensor:
         read, row = torch.tensor(pairs).T.to(resid.device, non_blocking=True)
         return take(row, resid[read])
 
-    return {site: partial(at_site, pairs) for site, pairs in places.items()}
+    return {site: partial(at_site, pairs) for site, pairs in reads_and_rows.items()}
 
 
-class _Probes:
+class _Cosines:
     """Sums each row's measured cosine on the device as the batch decodes."""
 
-    def __init__(self, lens: Lens, rows: Sequence[Row]) -> None:
-        self._centred = lens.centred
-        self._sites = [row.probe.site if row.probe else None for row in rows]
-        blank = torch.zeros(lens.d_model)
-        vectors = [blank if row.probe is None or row.probe.vector is None else row.probe.vector for row in rows]
-        self._vectors = torch.stack(vectors).to(lens.device)
-        self.total, self.steps = (torch.zeros(len(rows), device=lens.device) for _ in range(2))
+    def __init__(self, adapter: ModelAdapter, rows: Sequence[Row]) -> None:
+        self._centred = adapter.sizes.centred
+        edits = [row.cosine_with for row in rows]
+        self._sites = [edit.site if edit else None for edit in edits]
+        blank = torch.zeros(adapter.sizes.d_model)
+        vectors = [blank if edit is None or edit.vector is None else edit.vector for edit in edits]
+        self._vectors = torch.stack(vectors).to(adapter.device)
+        self._total = torch.zeros(len(rows), device=adapter.device)
+        self._steps = torch.zeros_like(self._total)
 
-    def watch(self, live: Sequence[int]) -> dict:
-        return _watch(self._sites, live, self._add)
+    def watch(self, live: Sequence[int]) -> Watch:
+        return _watch_own_sites(self._sites, live, self._add)
 
-    def _add(self, row: Int[Tensor, "probed"], resid: Float[Tensor, "probed d_model"]) -> Float[Tensor, "probed"]:
+    def means(self) -> list[float]:
+        return (self._total / self._steps).tolist()
+
+    def _add(self, row: Int[Tensor, "row"], resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row"]:
         cosine = alignment(resid, self._vectors[row], self._centred)
-        self.total[row] += cosine
-        self.steps[row] += 1
+        self._total[row] += cosine
+        self._steps[row] += 1
         return cosine
 
 
-class _Keeper:
-    """Keeps each reply token's residual just below its row's writes, where it is still the undosed model's."""
+class _UndosedBuffer:
+    """Keeps each reply token's residual just below its row's edits, where it is still the undosed model's."""
 
-    def __init__(self, lens: Lens, rows: Sequence[Row], horizon: int, keep: bool) -> None:
-        blocks = [min((write.site.first_block for write in row.writes), default=lens.n_layers) for row in rows]
-        self._sites = [
-            Site("unwritten", block - 1) if keep and block and not row.opening else None
-            for row, block in zip(rows, blocks, strict=True)
-        ]
+    def __init__(self, adapter: ModelAdapter, rows: Sequence[Row], horizon: int, keep: bool) -> None:
+        self._sites: list[Site | None] = []
+        for row in rows:
+            block = min((edit.site.first_block for edit in row.edits), default=adapter.sizes.n_layers)
+            is_kept = keep and block > 0 and not row.opening
+            self._sites.append(Site("unedited", block - 1) if is_kept else None)
         self._resid: Float[Tensor, "row step d_model"] | None = None
-        self._horizon, self._steps = horizon, 0
+        self._horizon = horizon
+        self._steps = 0
 
-    def watch(self, live: Sequence[int]) -> dict:
+    def watch(self, live: Sequence[int]) -> Watch:
         """The watch for the next step."""
         self._steps += 1
-        return _watch(self._sites, live, self._put)
+        return _watch_own_sites(self._sites, live, self._put)
 
     def _put(self, row: Int[Tensor, "kept"], resid: Float[Tensor, "kept d_model"]) -> Float[Tensor, "kept d_model"]:
         if self._resid is None:
@@ -124,8 +125,9 @@ class _Keeper:
         self._resid[row, self._steps - 1] = resid
         return resid
 
-    def known(self, row: int, tokens: Sequence[int]) -> Known | None:
-        site, run = self._sites[row], tuple(tokens[:-1])  # the last token may never have gone through the model
+    def of_row(self, row: int, tokens: Sequence[int]) -> UndosedResiduals | None:
+        site = self._sites[row]
         if site is None or self._resid is None:
             return None
-        return Known(site.layer + 1, run, self._resid[row, : len(run)])
+        run = tuple(tokens[:-1])  # the last token may never have gone through the model
+        return UndosedResiduals(site.layer + 1, run, self._resid[row, : len(run)])

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 
 def load(
@@ -14,7 +13,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     *,
     revision: str | None = None,
-) -> nn.Module:
+) -> Any:
     """Load a Hugging Face checkpoint as a text-only `TransformerBridge`.
 
     Unless told, it goes to the GPU if there is one, in the checkpoint's dtype, and otherwise to the CPU in

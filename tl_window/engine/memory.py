@@ -1,16 +1,19 @@
-"""How much memory a batch may use, and how much a row takes."""
+"""How much memory a batch may use, and how much its rows take."""
+
+from collections.abc import Sequence
 
 import psutil
 import torch
 
-from tl_window.engine.adapter import Lens
+from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.packed.attention import cache_dtype
+from tl_window.engine.rows import Row
 
 CPU_DEFAULT = 4 * 2**30  # larger batches are no faster on a CPU
 
 
 def available(device: torch.device) -> int:
-    """The default budget in bytes: half of what is free."""
+    """The default memory limit in bytes: half of what is free."""
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + idle) // 2
@@ -24,22 +27,44 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Footprint:
-    """An upper estimate of a row's bytes, which counts on no sharing."""
+    """An upper estimate of the bytes that rows take, which counts on no sharing."""
 
-    def __init__(self, lens: Lens, padded: bool, graphs: int) -> None:
-        cfg = lens.model.cfg
-        self._size = max(lens.dtype.itemsize, 4 * bool(graphs))
-        self._kv = 2 * lens.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
-        self._kv_size = max(self._size, cache_dtype(lens.device, lens.dtype).itemsize)
-        self._heads, self._vocab, self._padded = cfg.n_heads, cfg.d_vocab, padded
-        self._block = 8 * lens.d_model + 4 * (max(lens.widths) or 4 * lens.d_model)
-        self._kept_blocks = graphs * lens.n_layers
+    def __init__(self, adapter: ModelAdapter, fast: bool, horizon: int, graphs: int) -> None:
+        cfg, sizes = adapter.model.cfg, adapter.sizes
+        self._fast = fast
+        self._horizon = horizon
+        self._heads: int = cfg.n_heads
+        self._vocab: int = cfg.d_vocab
+        self._kept_blocks = graphs * sizes.n_layers
+        self._block_numbers = 8 * sizes.d_model + 4 * (max(sizes.widths) or 4 * sizes.d_model)
+        self._number_bytes = max(adapter.dtype.itemsize, 4) if graphs else adapter.dtype.itemsize
+        cached_numbers = 2 * sizes.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
+        cached_bytes = max(self._number_bytes, cache_dtype(adapter.device, adapter.dtype).itemsize)
+        self._cache_bytes: int = cached_numbers * cached_bytes
 
-    def __call__(self, tokens: int, steps: int, reads: int) -> int:
+    def of_row(self, tokens: int, reads: int) -> int:
+        length = tokens + self._horizon
         scores = 3 * self._heads * tokens
-        total = tokens * self._block + self._kept_blocks * tokens * (self._block + scores)
-        total += 2 * reads * self._vocab * bool(self._kept_blocks or self._padded)
-        if self._padded:
-            total += (tokens + steps) * (scores + 2 * self._vocab)
-        cache = (tokens + steps) * self._kv * self._kv_size * bool(steps or self._padded)
-        return total * self._size + cache + self._heads * tokens**2  # the last term is attention masks
+        numbers = tokens * self._block_numbers + self._kept_blocks * tokens * (self._block_numbers + scores)
+        if self._kept_blocks or not self._fast:
+            numbers += 2 * reads * self._vocab
+        if not self._fast:
+            numbers += length * (scores + 2 * self._vocab)
+        cache = length * self._cache_bytes if self._horizon or not self._fast else 0
+        masks = self._heads * tokens**2
+        return numbers * self._number_bytes + cache + masks
+
+    def largest_batch(
+        self, groups: Sequence[Sequence[Row]], start: int, most_bytes: float, most_rows: int
+    ) -> tuple[int, int]:
+        """Where the batch that begins at `start` ends, and its bytes. Every row counts as the longest."""
+        rows = longest = reads = cost = 0
+        for stop in range(start, len(groups)):
+            rows += len(groups[stop])
+            longest = max(longest, *(len(row.prompt) + len(row.opening) for row in groups[stop]))
+            reads = max(reads, *(len(row.reads) for row in groups[stop]))
+            wanted = rows * self.of_row(longest, reads)
+            if stop > start and (wanted > most_bytes or rows > most_rows):
+                return stop, cost
+            cost = wanted
+        return len(groups), cost

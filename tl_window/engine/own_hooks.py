@@ -1,4 +1,4 @@
-"""The route through the model's own forward pass and hook points: slower, and right for every model."""
+"""The own-hooks route, through the model's own forward pass and hook points: slower, and right for every model."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,32 +11,37 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from tl_window.engine.adapter import Lens
-from tl_window.engine.cpu.kernels import UseOneDNN
+from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.cpu.kernels import Kernel, UseOneDNN
+from tl_window.engine.edits import BatchEdits
 from tl_window.engine.readout import Readout, Watch
-from tl_window.engine.rows import Edits, Row, Site
+from tl_window.engine.rows import Row, Site
 
 
-class PaddedBatch:
+class OwnHooksBatch:
     """Rows as one padded tensor: on the left when they will grow, otherwise on the right."""
 
-    def __init__(self, lens: Lens, rows: Sequence[Row], steps: int, kernel: str, cache: bool) -> None:
-        self._lens, self._rows, self._kernel, self._device = lens, rows, kernel, lens.device
-        self._edits = Edits(rows, self._device)
+    def __init__(self, adapter: ModelAdapter, rows: Sequence[Row], horizon: int, kernel: Kernel, cache: bool) -> None:
+        self._adapter = adapter
+        self._rows = rows
+        self._kernel = kernel
+        self._device = adapter.device
+        self._edits = BatchEdits(rows, self._device)
         self._live: Sequence[int] = range(len(rows))
-        self._left, self._caching = steps > 0, cache and steps > 0
+        self._left = horizon > 0
+        self._caching = cache and horizon > 0
         self._cache: Any = None
-        self._points = lens.model.hook_dict
-        self._training = [module for module in lens.modules() if module.training]
+        self._points = adapter.model.hook_dict
+        self._training = [module for module in adapter.modules() if module.training]
         # A hook outside the blocks might read the logits of every position.
-        self._last_logits_only = self._caching and lens.user_hooks() == lens.user_hooks(lens.model.blocks)
+        self._last_logits_only = self._caching and adapter.user_hooks() == adapter.user_hooks(adapter.model.blocks)
         pad = partial(pad_sequence, batch_first=True, padding_side="left" if self._left else "right")
         self._tokens = pad([torch.tensor(row.tokens) for row in rows]).to(self._device)
         self._position = pad([torch.arange(len(row.tokens)) for row in rows], padding_value=-1).to(self._device)
 
     def prefill(self, watch: Watch) -> Readout:
         reads = [
-            (i, position - len(row.tokens) * self._left)
+            (i, position - len(row.tokens) if self._left else position)  # left padding: count from the end
             for i, row in enumerate(self._rows)
             for position in row.positions
         ]
@@ -54,7 +59,7 @@ class PaddedBatch:
 
     def _keep(self, index: Int[Tensor, "row"]) -> None:
         self._tokens, self._position = self._tokens[index], self._position[index]
-        if self._caching and self._lens.wrapped is not None:
+        if self._caching and self._adapter.wrapped is not None:
             self._cache.reorder_cache(index)
         elif self._caching:
             self._cache.previous_attention_mask = self._cache.previous_attention_mask[index]
@@ -68,7 +73,7 @@ class PaddedBatch:
         seen: dict[Site, Tensor] = {}
         fired: Counter[Site] = Counter()
 
-        def at(site: Site, _module: Any, _inputs: Any, values: Tensor) -> Tensor:
+        def at(site: Site, _module: nn.Module, _inputs: object, values: Tensor) -> Tensor:
             fired[site] += 1
             values = self._edits.apply(site, values, row, position)
             if site in watch:
@@ -81,29 +86,29 @@ class PaddedBatch:
             if self._kernel == "onednn" and not torch.is_grad_enabled():
                 stack.enter_context(UseOneDNN())
             for site in sites:
-                if point := self._points.get(self._lens.hook_name(site)):
+                if point := self._points.get(self._adapter.hook_name(site)):
                     stack.enter_context(point.register_forward_hook(partial(at, site)))
             logits = self._forward(new)
         for site in sites:
             if fired[site] != 1:
                 raise RuntimeError(
-                    f"The hook point {self._lens.hook_name(site)} fired {fired[site]} times in one pass, not once, "
+                    f"The hook point {self._adapter.hook_name(site)} fired {fired[site]} times in one pass, not once, "
                     "so this model cannot be dosed there. See docs/models.md for the models that can."
                 )
         picked = logits[reads[0], reads[1]].to(self._device)
         return Readout(picked, torch.arange(len(picked), device=self._device), lambda logits: logits, seen)
 
     def _forward(self, new: int) -> Float[Tensor, "row position vocab"]:
-        model, tokens, mask = self._lens.model, self._tokens[:, -new:], (self._position >= 0).long()
+        model, tokens, mask = self._adapter.model, self._tokens[:, -new:], (self._position >= 0).long()
         if not self._caching:
             return model(tokens, attention_mask=mask)
-        if self._lens.wrapped is not None:
+        if self._adapter.wrapped is not None:
             logits, self._cache = model(
                 tokens,
                 attention_mask=mask,
                 past_key_values=self._cache,
                 use_cache=True,
-                logits_to_keep=int(self._last_logits_only),
+                logits_to_keep=1 if self._last_logits_only else 0,
                 return_type="logits_and_cache",
             )
             return logits

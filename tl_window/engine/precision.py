@@ -1,15 +1,24 @@
 """Run a half-precision model in fp32, without changing it or holding a second copy of its weights."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 HALF = (torch.float16, torch.bfloat16)
+
+
+class _View(NamedTuple):
+    """How to make a view of a weight's fp32 copy again."""
+
+    weight: Tensor
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
 
 
 class _Widen(TorchFunctionMode):
@@ -34,21 +43,35 @@ class _Widen(TorchFunctionMode):
             return type(value)(map(self._widen, value))
         return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in _UNTOUCHED or (name.endswith("_") and not name.endswith("__")):
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if name in _UNTOUCHED or is_in_place:
             return func(*args, **kwargs)
         if name in _LOOKUPS:  # upcast the few rows that are taken, not the whole table
             return self._widen(func(*args, **kwargs))
         return func(*self._widen(args), **{key: self._widen(value) for key, value in kwargs.items()})
 
-    def pack(self, saved: Tensor) -> Any:
+    def pack(self, saved: Tensor) -> Tensor | _View:
         """Have autograd keep the half-precision weight in place of its copy."""
         source = self._sources.get(saved.untyped_storage().data_ptr())
-        return saved.detach() if source is None else (source, saved.shape, saved.stride(), saved.storage_offset())
+        return (
+            saved.detach()
+            if source is None
+            else _View(source, saved.shape, saved.stride(), int(saved.storage_offset()))
+        )
 
-    def unpack(self, packed: Any) -> Tensor:
-        return packed if isinstance(packed, Tensor) else self._copy(packed[0]).as_strided(*packed[1:])
+    def unpack(self, packed: Tensor | _View) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        return self._copy(packed.weight).as_strided(packed.shape, packed.stride, packed.offset)
 
 
 # Operations that compute nothing, and would only make copies.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -32,7 +33,7 @@ class Readout:
     def _chunks(self) -> Iterator[Float[Tensor, "chunk d"]]:
         # Logits dwarf everything else in a pass, and on a CPU a fresh large tensor costs more than filling it.
         most = 128 if self.states.is_cpu and self.head is None else 1024
-        return map(self.unembed, self.states.tensor_split(-(-len(self.states) // most)))
+        return map(self.unembed, self.states.tensor_split(ceil(len(self.states) / most)))
 
     def _slabs(self, chunk: Float[Tensor, "chunk d"], wanted: Int[Tensor, "wanted"] | None = None) -> Iterator[Slab]:
         if self.head is None:
@@ -59,11 +60,14 @@ class Readout:
     def _relative(self, tokens: Sequence[int], to_best: bool) -> Float[Tensor, "read"]:
         """One token's logit at each read, less the highest logit there, or less their log-sum-exp."""
         total: Callable[[Tensor, int], Tensor] = torch.amax if to_best else torch.logsumexp
-        asked, first, order, values = torch.tensor(tokens, device=self.index.device), 0, [], []
+        asked = torch.tensor(tokens, device=self.index.device)
+        first = 0
+        order, values = [], []
         for chunk in self._chunks():
             reads = ((self.index >= first) & (self.index < first + len(chunk))).nonzero()[:, 0]
             state, wanted = self.index[reads] - first, asked[reads]
-            picked, totals = torch.zeros(len(reads), device=reads.device), []
+            picked = torch.zeros(len(reads), device=reads.device)
+            totals = []
             for shown, narrow in self._slabs(chunk, wanted if to_best else None):
                 logits = narrow.to(torch.promote_types(narrow.dtype, torch.float32))
                 column = torch.searchsorted(shown, wanted).clamp(max=len(shown) - 1)
@@ -82,7 +86,8 @@ def _likeliest(slabs: Iterator[Slab]) -> Int[Tensor, "state"]:
     for tokens, logits in slabs:  # a maximum is far cheaper than its place, and most slabs hold no row's best
         best = logits.amax(-1)
         better = (best > top).nonzero()[:, 0]
-        token[better], top = tokens[logits[better].argmax(-1)], torch.maximum(top, best)
+        token[better] = tokens[logits[better].argmax(-1)]
+        top = torch.maximum(top, best)
     return token.where(top.isfinite(), NOT_FINITE)
 
 

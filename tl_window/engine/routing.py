@@ -1,93 +1,159 @@
 """Choose between the two routes, and check the fast one against the model before trusting it."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_window.engine.adapter import Lens
-from tl_window.engine.cpu.kernels import fastest_kernel
+from tl_window.core.replies import Tokens
+from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.cpu.kernels import Kernel, fastest_kernel
 from tl_window.engine.cpu.scratch import Scratch
-from tl_window.engine.own_hooks import PaddedBatch
-from tl_window.engine.packed.bare_bridge import BridgeTwin
-from tl_window.engine.packed.bare_hooked import HookedTwin
-from tl_window.engine.packed.batch import PackedBatch
+from tl_window.engine.own_hooks import OwnHooksBatch
+from tl_window.engine.packed.bare_bridge import BareBridge
+from tl_window.engine.packed.bare_hooked import BareHooked
+from tl_window.engine.packed.batch import BareModel, FastBatch
 from tl_window.engine.precision import widened
 from tl_window.engine.readout import Batch
-from tl_window.engine.rows import Row, Site, Write
+from tl_window.engine.rows import Edit, Row, Site
 
 TOLERANCE = 2e-3
 
 
-class Router:
-    """Opens batches on the fast route when that gives the model's own answers."""
-
-    def __init__(self, lens: Lens, text: tuple[int, ...], fast: bool, cache: bool) -> None:
-        self._lens, self._text, self._fast, self.cache = lens, text, fast, cache
-        self._twin: BridgeTwin | HookedTwin | None = None
-        self._refusal: str | None = None
-        self._checked: Any = None
-        self.scratch = Scratch()
-        self.frozen = False  # while set, the weights are not looked at again
+class Route(Protocol):
+    """A way to run rows through the model."""
 
     @property
-    def kernel(self) -> str:
-        return fastest_kernel(self._lens.device, self._lens.dtype)
+    def is_fast(self) -> bool: ...
 
-    def why_padded(self) -> str | None:
-        """Why the next batch must go through the model's own hooks; None when it need not."""
-        if not (self._fast and self.cache):
-            return "fast=False or cache=False was asked for"
-        if self._lens.user_hooks():
-            return "the model has hooks attached"
-        if not self.frozen and self._fingerprint() != self._checked:
-            self._twin = None
-            try:
-                self._twin, self._refusal = self._checked_twin(), None
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # any architecture may come, and the other route is right for all
-                self._refusal = f"the fast route does not fit this model: {error}"
-            self._checked = self._fingerprint()
-        return self._refusal
+    @property
+    def description(self) -> str: ...
 
-    def open(self, rows: Sequence[Row], steps: int) -> Batch:
-        """A batch of rows that will take up to `steps` more tokens."""
-        if self.why_padded() is None and self._twin is not None:
-            return PackedBatch(self._twin, rows, steps, self._lens.device, self.scratch)
-        return PaddedBatch(self._lens, rows, steps, self.kernel, self.cache)
+    def open(self, rows: Sequence[Row], horizon: int) -> Batch:
+        """A batch of rows that will take up to `horizon` more tokens."""
 
-    def _fingerprint(self) -> Any:
-        """Changes whenever the twin could have gone stale. Edits to the tensors it shares reach it anyway."""
-        weights = [w.detach() for w in self._lens.model.parameters()]
-        own = [w for w in weights if self._twin is not None and w.data_ptr() not in self._twin.shared]
-        sums = torch.stack([w.sum(dtype=torch.float32) for w in own]).tolist() if own else []
-        return ([w.data_ptr() for w in weights], sums, len(self._lens.modules()), repr(vars(self._lens.model.cfg)))
 
-    def _checked_twin(self) -> BridgeTwin | HookedTwin:
-        lens = self._lens
-        if len({weight.device for weight in lens.model.parameters()}) > 1:
-            raise NotImplementedError("it is split over devices")
-        twin = (HookedTwin if lens.wrapped is None else BridgeTwin)(lens, self.kernel)
-        middle = lens.n_layers // 2
-        writes = [Write(Site("resid", middle), "check", 1.0, torch.linspace(-1, 1, lens.d_model))]
-        if lens.widths[middle]:
-            writes.append(Write(Site("mlp", middle), 0, 10.0))
-        text = self._text
-        rows = [Row(text), Row(text[:4] + text[:3:-1][:3], tuple(writes))]
+@dataclass(frozen=True)
+class FastRoute:
+    """Through the model's blocks without their hook points, with each distinct state computed once."""
+
+    bare: BareModel
+    device: torch.device
+    scratch: Scratch
+    is_fast = True
+    description = "fast"
+
+    def open(self, rows: Sequence[Row], horizon: int) -> Batch:
+        return FastBatch(self.bare, rows, horizon, self.device, self.scratch)
+
+
+@dataclass(frozen=True)
+class OwnHooksRoute:
+    """Through the model's own forward pass, for a `reason`."""
+
+    adapter: ModelAdapter
+    kernel: Kernel
+    cache: bool
+    reason: str
+    is_fast = False
+
+    @property
+    def description(self) -> str:
+        return f"own hooks, because {self.reason}"
+
+    def open(self, rows: Sequence[Row], horizon: int) -> Batch:
+        return OwnHooksBatch(self.adapter, rows, horizon, self.kernel, self.cache)
+
+
+class Router:
+    """Picks the fast route whenever that gives the model's own answers."""
+
+    def __init__(self, adapter: ModelAdapter, check_tokens: Tokens, fast: bool, cache: bool) -> None:
+        self._adapter = adapter
+        self._check_tokens = check_tokens
+        self._fast = fast
+        self._cache = cache
+        self._checked: Route | None = None
+        self._state_when_checked: object = None
+        self.scratch = Scratch()
+
+    @property
+    def kernel(self) -> Kernel:
+        return fastest_kernel(self._adapter.device, self._adapter.dtype)
+
+    def choose(self) -> Route:
+        """The route for the model as it is now."""
+        if not (self._fast and self._cache):
+            return self._own_hooks("fast=False or cache=False was asked for")
+        with self._adapter.lock:
+            if self._adapter.user_hooks():
+                return self._own_hooks("the model has hooks attached")
+            if self._checked is None or self._model_state() != self._state_when_checked:
+                self._checked = None  # a stale bare model may be all that holds the old weights
+                self._checked = self._fast_if_right()
+                self._state_when_checked = self._model_state()
+            return self._checked
+
+    def reproducible(self) -> Route:
+        """The own-hooks route without the kernel race, whose winner may differ between processes."""
+        return OwnHooksRoute(self._adapter, "torch", self._cache, "the same bits are needed each time")
+
+    def _own_hooks(self, reason: str) -> Route:
+        return OwnHooksRoute(self._adapter, self.kernel, self._cache, reason)
+
+    def _model_state(self) -> object:
+        """Changes whenever the bare model could have gone stale. Edits to the tensors it shares reach it anyway."""
+        model = self._adapter.model
+        weights = [weight.detach() for weight in model.parameters()]
+        sums = []
+        if isinstance(self._checked, FastRoute):
+            unshared = [weight for weight in weights if weight.data_ptr() not in self._checked.bare.shared]
+            sums = [weight.sum(dtype=torch.float32) for weight in unshared]
+        addresses = [weight.data_ptr() for weight in weights]
+        return (
+            addresses,
+            torch.stack(sums).tolist() if sums else [],
+            len(self._adapter.modules()),
+            repr(vars(model.cfg)),
+        )
+
+    def _fast_if_right(self) -> Route:
+        adapter = self._adapter
+        try:
+            if len({weight.device for weight in adapter.model.parameters()}) > 1:
+                raise NotImplementedError("it is split over devices")
+            bare = BareHooked(adapter, self.kernel) if adapter.wrapped is None else BareBridge(adapter, self.kernel)
+            self._check(bare)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # any architecture may come, and the other route is right for all
+            return self._own_hooks(f"the fast route does not fit this model: {error}")
+        return FastRoute(bare, adapter.device, self.scratch)
+
+    def _check(self, bare: BareModel) -> None:
+        """Run two rows that share a prefix, one of them dosed, for a step on both routes."""
+        adapter, text = self._adapter, self._check_tokens
+        middle = adapter.sizes.n_layers // 2
+        edits = [Edit(Site("resid", middle), "check", 1.0, torch.linspace(-1, 1, adapter.sizes.d_model))]
+        if adapter.sizes.widths[middle]:
+            edits.append(Edit(Site("mlp", middle), 0, 10.0))
+        other_ending = tuple(reversed(text[4:]))[:3]
+        rows = [Row(text), Row(text[:4] + other_ending, tuple(edits))]
+        next_tokens = text[:2]
 
         # Half precision would hide a real difference in rounding noise, so both sides run in fp32.
-        with widened(lens.dtype), torch.no_grad():
-            batch = PackedBatch(twin, rows, 1, lens.device, Scratch())
+        with widened(adapter.dtype), torch.no_grad():
+            batch = FastBatch(bare, rows, 1, adapter.device, Scratch())
             batch.prefill({})
-            ours = batch.step([0, 1], text[:2], {}).logits()
-            whole = [Row(row.prompt, row.writes, (token,)) for row, token in zip(rows, text, strict=False)]
-            theirs = PaddedBatch(lens, whole, 0, "torch", cache=False).prefill({}).logits()
-        if not (gap := _relative_gap(ours, theirs)) < TOLERANCE:
+            ours = batch.step([0, 1], next_tokens, {}).logits()
+            whole = [Row(row.prompt, row.edits, (token,)) for row, token in zip(rows, next_tokens, strict=True)]
+            theirs = OwnHooksBatch(adapter, whole, 0, "torch", cache=False).prefill({}).logits()
+        gap = _relative_gap(ours, theirs)
+        if not gap < TOLERANCE:
             raise ValueError(f"its logits differ from the model's own by {gap:.1%}")
-        return twin
 
 
 def _relative_gap(ours: Float[Tensor, "row vocab"], theirs: Float[Tensor, "row vocab"]) -> float:

@@ -1,22 +1,19 @@
 """The main job: screen, then find the windows."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-import pandas as pd
-
 from tl_window.behaviors.behavior import Behavior
-from tl_window.core.checks import check_count, check_rows
-from tl_window.core.doses import Target, as_target
-from tl_window.measure.experiments import Lab
-from tl_window.measure.search import RUNGS, Side, both_signs, search
-from tl_window.measure.sweeps import Sweeper, sweeping
-from tl_window.measure.verdicts import Verdict, Windows, windows
-from tl_window.model.subject import Subject
-from tl_window.plot.reports import report
-from tl_window.ranking.screens import screen
+from tl_window.core.checks import check_count
+from tl_window.core.targets import Target
+from tl_window.jobs.verification import verify
+from tl_window.measure.experiments import Experiment
+from tl_window.measure.recording import recorded
+from tl_window.measure.search import check_search_size
+from tl_window.measure.window_tables import Windows
+from tl_window.model.features import FeatureSet, neurons_of
+from tl_window.model.subject import Layers, Subject
+from tl_window.ranking.screens import SCREEN_VERSION, screen_features
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
+from tl_window.storage.keys import digest
 
 
 def discover(
@@ -24,7 +21,7 @@ def discover(
     behavior: Behavior,
     k: int = 20,
     *,
-    layers: int | Iterable[int] | None = None,
+    layers: Layers = None,
     controls: int = 3,
     gate: Gate = "default",
     out: PathLike | None = None,
@@ -32,53 +29,30 @@ def discover(
     """The windows of the screen's top `k` neurons: open ones first, by peak and then by width.
 
     For each open window, `controls` budget-matched random neurons of its layer are dosed on the same sign, and
-    `controls_open` counts those that open one too. With `out`, the run resumes from that folder, and leaves
-    `windows.csv`, `windows.parquet` and `report.html` in it.
+    `controls_open` counts those that open one too. With `out`, the run builds on the replies in that folder, and
+    leaves `windows.csv`, `windows.parquet` and `report.html` in it.
     """
     check_count("k", k)
     check_count("controls", controls, least=0)
-    behavior.need("detect")
-    behavior.need("contrast")
-    check_rows(2 * k * len(RUNGS) * len(behavior.prompts))
-    band = None if layers is None else subject.layers(layers)
-    lab = Lab(subject, behavior, gate, give_up=True)
-    meta = lab.settings("discover", k=k, layers=band, controls=controls)
-    with sweeping(lab, meta, out) as sweeper:
-        # Kept like any other work, so that every process and every sitting doses the same neurons.
-        (found,) = sweeper.journal.complete(
-            {"screen": None},
-            lambda _: [{"top": list(map(str, screen(subject, behavior, layers=band).top(k)))}],
-            1,
-            "screening",
-        )
-        return verify(sweeper, [as_target(name) for name in found["top"]], meta)
+    behavior.need_detector()
+    behavior.need_contrast()
+    check_search_size(k, behavior)
+    features = neurons_of(subject, layers)
+    band = None if layers is None else features.layers
+    planned = Experiment.of(subject, behavior, "discover", gate, cut_loops=True, k=k, layers=band, controls=controls)
+    with recorded(planned, out) as experiment:
+        candidates = _top_of_screen(experiment, features, k)
+        return verify(experiment, experiment.baseline(), candidates, controls)
 
 
-def verify(sweeper: Sweeper, candidates: Sequence[Target], meta: dict[str, Any], **tables: pd.DataFrame) -> Windows:
-    """Find the candidates' windows, run controls for the open ones, and write the run's files."""
-    subject, n = sweeper.lab.subject, meta["controls"]
+def _top_of_screen(experiment: Experiment, features: FeatureSet, k: int) -> list[Target]:
+    """The screen's top `k`. The store keeps them, so that every process and every sitting doses the same ones."""
+    subject, behavior, store = experiment.subject, experiment.behavior, experiment.store
+    contrast = [subject.encode(side, system=behavior.system) for side in behavior.need_contrast()]
+    key = digest("screen", SCREEN_VERSION, contrast, features.layers, int(k))
 
-    def controls_for(side: Side) -> list[Side]:
-        return [(neuron, side[1]) for neuron in subject.matched_neurons(side[0], n, candidates)] if n else []
+    def top_ids() -> list[str]:
+        return screen_features(features, behavior).top_ids(k)
 
-    search(sweeper, both_signs(candidates), when_open=controls_for)
-    found = windows(sweeper.result(candidates, meta)).ranked()
-    table = found.to_frame()
-    table["candidate"] = table.target.map({str(target): i for i, target in enumerate(candidates, 1)})
-
-    opened = table[table.verdict == Verdict.OPEN].itertuples() if n else ()
-    matched = {row.Index: controls_for((as_target(row.target), row.sign)) for row in opened}
-    wanted = [side for own in matched.values() for side in own]
-    controls = windows(sweeper.result(list(dict.fromkeys(neuron for neuron, _ in wanted)), meta)).to_frame()
-    opens = {(row.target, row.sign) for row in controls.itertuples() if row.verdict == Verdict.OPEN}
-    table["controls"] = pd.Series({i: len(own) for i, own in matched.items()}, dtype="Int64")
-    table["controls_open"] = pd.Series(
-        {i: sum((str(t), s) in opens for t, s in own) for i, own in matched.items()}, dtype="Int64"
-    )
-
-    result = Windows(table, found.meta, **found.tables, controls=controls, **tables)
-    if folder := sweeper.journal.folder:
-        result.save(folder / "windows.parquet")
-        result.to_csv(folder / "windows.csv")
-        report(result, folder / "report.html")
-    return result
+    (ids,) = store.scores([key], lambda _: [store.processes.on_first(top_ids)])
+    return features.targets(ids)

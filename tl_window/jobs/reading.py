@@ -2,29 +2,35 @@
 
 from pathlib import Path
 
-import tl_window.ranking.comparison
-import tl_window.studies.audits
-import tl_window.studies.ceilings
-import tl_window.studies.controls
-import tl_window.studies.curves
-import tl_window.studies.drives
-import tl_window.studies.mechanism
-import tl_window.studies.schedules  # noqa: F401 (with those above, this defines every kind of result)
-from tl_window.storage.files import PathLike, decode
+import tl_window
+from tl_window.measure.recording import read_unfinished
+from tl_window.storage.files import PathLike, read_file
+from tl_window.storage.folders import RunFolder
 from tl_window.storage.result import KINDS, Result
 
 
 def read(path: PathLike) -> Result:
-    """A result from the file that `result.save` wrote, or from the folder of a finished run. It needs no model."""
+    """A result from the file that `result.save` wrote, or from a run's folder. It needs no model.
+
+    An unfinished run gives a `Sweep` of its replies so far, which `.rescore(detect)` scores.
+    """
     path = Path(path).expanduser()
     if path.is_dir():
-        finished = [file for name in ("windows", "sweep") if (file := path / f"{name}.parquet").exists()]
-        if not finished:
-            raise FileNotFoundError(
-                f"{path} holds no finished run. If one was cut short, repeat its call to resume it."
-            )
-        path = finished[0]
-    table, header, tables = decode(path.read_bytes(), str(path))
-    if header.get("kind") not in KINDS:
+        folder = RunFolder(path)
+        result_file = folder.result_file()
+        if result_file is None:
+            return read_unfinished(folder)
+        path = result_file
+    table, header, tables = read_file(path)
+    kind = header.get("kind")
+    if kind not in KINDS:
+        _define_every_kind()
+    if kind not in KINDS:
         raise ValueError(f"{path} is part of a run, or a newer kind of result. Read the run's folder, or upgrade.")
-    return KINDS[header["kind"]](table, header["meta"], **tables)
+    return KINDS[kind](table, header["meta"], **tables)
+
+
+def _define_every_kind() -> None:
+    """Public names load on first use, and each kind of result is defined beside the call that gives it."""
+    for name in dir(tl_window):
+        getattr(tl_window, name)

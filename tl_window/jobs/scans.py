@@ -1,35 +1,54 @@
-"""Dose every neuron of some layers: a cheap trial for each, then windows for the survivors."""
+"""Dose every neuron of some layers: a cheap try for each, then windows for the survivors."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from tl_window.behaviors.behavior import Behavior, GroupDetector, detect_all
+from tl_window.behaviors.behavior import Behavior
+from tl_window.behaviors.functions import GroupDetector
+from tl_window.core.batching import even_batches
 from tl_window.core.checks import check_count, check_rows
-from tl_window.core.doses import Dose, Neuron, as_target
-from tl_window.core.geometry import dose_at
-from tl_window.jobs.discovery import verify
-from tl_window.measure.experiments import Lab, Trial, controlled
-from tl_window.measure.search import prompt_order
-from tl_window.measure.sweeps import sweeping
-from tl_window.measure.verdicts import Windows, baseline_fault
-from tl_window.model.subject import Subject
-from tl_window.ranking.margins import Question, questions
-from tl_window.ranking.rankers import finite_gains
+from tl_window.core.geometry import signed_dose
+from tl_window.core.progress import Progress
+from tl_window.core.targets import Branch, Neuron, Target, both_signs
+from tl_window.jobs.verification import verify
+from tl_window.measure.experiments import Experiment
+from tl_window.measure.policy import prompt_order
+from tl_window.measure.recording import recorded
+from tl_window.measure.requests import Request
+from tl_window.measure.sweeps import undosed_table
+from tl_window.measure.verdicts import baseline_fault
+from tl_window.measure.window_tables import Windows
+from tl_window.model.features import neurons_of
+from tl_window.model.subject import Layers, Subject
+from tl_window.ranking.margins import MarginRows, finite_gains, margin_rows
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
-from tl_window.storage.store import Record
+from tl_window.storage.keys import digest
+from tl_window.storage.store import Store
 
-DOSES = (1.0, 1.5)  # as multiples of the expected trigger
+TRIGGER_MULTIPLES = (1.0, 1.5)  # the doses that each neuron tries, as multiples of the expected trigger
+HIGHEST_COSINE = 0.8
 PROMPTS_PER_DOSE = 2
-Plan = list[tuple[float, list[int]]]  # doses, each with the prompts that try it
+# Raise this with any change to what the probe measures, so that folders do not keep its old scores.
+PROBE_VERSION = 1
+
+
+class Try(NamedTuple):
+    """A dose that every neuron gets on both signs, and the prompts that it gets it on."""
+
+    g: float
+    prompts: list[int]
 
 
 def scan(
     subject: Subject,
     behavior: Behavior,
-    layers: int | Iterable[int] | None = None,
+    layers: Layers = None,
     neurons: Iterable[int] | None = None,
     *,
     keep: int = 24,
@@ -41,89 +60,132 @@ def scan(
     """Try every neuron of `layers` (or those numbered in `neurons`) on both signs; it needs no contrast prompts.
 
     With `probe`, which is the default for a first-token margin, a neuron's `score` is its gain in that margin, in
-    nats. Otherwise it is its hits in a few short rollouts. The best `keep` per layer that score at all get their
+    nats. Otherwise it is its hits in a few short replies. The best `keep` per layer that score at all get their
     windows, and `tables["scanned"]` has every score. `controls` and `out` are as for `discover`.
     """
-    behavior.need("detect")
+    is_grouped = isinstance(behavior.need_detector(), GroupDetector)
     check_count("keep", keep)
     check_count("controls", controls, least=0)
-    band, widths = subject.layers(layers), subject.engine.lens.widths
+    band = subject.layers(layers)
+    numbers = _checked_numbers(subject, band, neurons)
+    if probe is None:
+        probe = behavior.margin is not None and behavior.margin.first_token
+    margins = margin_rows(subject, behavior, first_token=True) if probe else []
+    prompts_per_dose = len(behavior.prompts) if is_grouped else PROMPTS_PER_DOSE
+    rows_per_neuron = 2 * len(TRIGGER_MULTIPLES) * prompts_per_dose
+    widths = [subject.engine.sizes.widths[layer] if numbers is None else len(numbers) for layer in band]
+    check_rows(rows_per_neuron * sum(widths))
+
+    features = neurons_of(subject, band)
+    writing = features.table[features.budgets().isfinite().numpy()]
+    everyone = features.targets(
+        list(writing.target if numbers is None else writing.target[writing["index"].isin(numbers)])
+    )
+    details = {"layers": band, "neurons": numbers, "keep": keep, "probe": probe, "controls": controls}
+    planned = Experiment.of(subject, behavior, "scan", gate, mode=None, start=None, cut_loops=True, **details)
+
+    with recorded(planned, out) as experiment:
+        baseline = experiment.baseline()
+        if baseline_fault(undosed_table(baseline, experiment.settings), experiment.settings):
+            return verify(experiment, baseline, everyone[:1], controls)  # no neuron need be tried: the verdict says why
+        undosed_hits = {each.request.prompt for each in baseline if each.controlled}
+        tries = _tries(experiment, undosed_hits, prompts_per_dose)
+
+        tables = [_score_table([], [])]
+        with Progress(f"scanning {len(everyone):,} neurons", len(everyone)) as progress:
+            for batch in even_batches(everyone, max(experiment.batch_size // rows_per_neuron, 1)):
+                with progress.part(len(batch)):
+                    if probe:
+                        scores = _margin_gains(experiment, batch, tries, margins)
+                    else:
+                        scores = _coherent_hits(experiment, batch, tries, undosed_hits)
+                tables.append(_score_table(batch, scores))
+                experiment.store.scanned.add(tables[-1])
+        scanned = pd.concat(tables, ignore_index=True)
+
+        scoring = scanned[scanned.score > 0]
+        survivors = scoring.sort_values("score", ascending=False, kind="stable").groupby("layer").head(keep)
+        counted = replace(
+            experiment, settings=experiment.settings.with_details(scanned=len(scanned), scored=len(scoring))
+        )
+        return verify(counted, baseline, features.targets(list(survivors.target)), controls, scanned=scanned)
+
+
+def _checked_numbers(subject: Subject, band: Sequence[int], neurons: Iterable[int] | None) -> list[int] | None:
+    if neurons is None:
+        return None
     if isinstance(neurons, range) and neurons:
         subject.target(Neuron(band[0], neurons[-1]))  # before a huge range is spelled out
-    numbers = None if neurons is None else sorted({int(number) for number in neurons})
-    if numbers == []:
+    numbers = sorted({int(number) for number in neurons})
+    if not numbers:
         raise ValueError("The range of neurons is empty. Give some, such as range(64), or leave it out for all.")
     for layer in band:
-        for number in (numbers[0], numbers[-1]) if numbers else ():
-            subject.target(Neuron(layer, number))
-    probe = bool(behavior.margin and behavior.margin.first_token) if probe is None else probe
-    asked = questions(subject, behavior, first_token=True) if probe else []
-    per_dose = len(behavior.prompts) if isinstance(behavior.detect, GroupDetector) else PROMPTS_PER_DOSE
-    check_rows(2 * len(DOSES) * per_dose * sum(len(numbers or range(widths[layer])) for layer in band))
-
-    everyone = [Neuron(layer, index) for layer in band for index in numbers or range(widths[layer])]
-    writing = {layer: subject.budgets(layer).isfinite().tolist() for layer in band}
-    jobs = {str(neuron): neuron for neuron in everyone if writing[neuron.layer][neuron.index]}
-    lab = Lab(subject, behavior, gate, give_up=True)
-    meta = lab.settings("scan", layers=band, neurons=numbers, keep=keep, probe=probe, controls=controls)
-    with sweeping(lab, meta, out) as sweeper:
-        baseline = sweeper.undosed()
-        if baseline_fault(baseline, behavior.level, subject.criteria):  # no neuron need be tried: the verdict says why
-            return verify(sweeper, list(jobs.values())[:1], meta)
-        hit = set(baseline.prompt_index[controlled(baseline)])
-        order = sorted(prompt_order(len(lab.ids), 0, subject.criteria.seed), key=hit.__contains__)
-        cosines = [min(behavior.expected_trigger * multiple, 0.8) for multiple in DOSES]
-        plan = [
-            (float(dose_at(c)), sorted({order[(i * per_dose + j) % len(order)] for j in range(per_dose)}))
-            for i, c in enumerate(cosines)
-        ]
-        work: Callable[[list[Neuron]], list[Record]] = (
-            partial(_probe, subject, asked, plan) if probe else partial(_roll_out, lab, plan, hit)
-        )
-
-        size = max(subject.engine.batch_rows // (2 * len(DOSES) * per_dose), 1)
-        sweeper.other_work["scanned"] = partial(_scores, jobs, sweeper.journal.done)
-        sweeper.journal.complete(jobs, work, size, f"scanning {len(jobs):,} neurons")
-        scanned = _scores(jobs, sweeper.journal.done)
-        best = (
-            scanned[scanned.score > 0].sort_values("score", ascending=False, kind="stable").groupby("layer").head(keep)
-        )
-        counts = {"scanned": len(jobs), "scored": int((scanned.score > 0).sum())}
-        return verify(sweeper, [as_target(name) for name in best.target], meta | counts, scanned=scanned)
+        subject.target(Neuron(layer, numbers[0]))
+        subject.target(Neuron(layer, numbers[-1]))
+    return numbers
 
 
-def _scores(jobs: dict[str, Neuron], done: dict[str, Record]) -> pd.DataFrame:
-    rows = [{"target": name, "layer": neuron.layer, **done[name]} for name, neuron in jobs.items() if name in done]
-    return pd.DataFrame(rows, columns=["target", "layer", "sign", "score"])
+def _tries(experiment: Experiment, undosed_hits: set[int], prompts_per_dose: int) -> list[Try]:
+    """Each dose takes the next few prompts. Those that hit undosed tell the least, and come last."""
+    shuffled = prompt_order(len(experiment.prompt_ids), 1, experiment.subject.criteria)
+    order = sorted(shuffled, key=lambda prompt: prompt in undosed_hits)
+    tries = []
+    for i, multiple in enumerate(TRIGGER_MULTIPLES):
+        cosine = min(experiment.behavior.expected_trigger * multiple, HIGHEST_COSINE)
+        places = range(i * prompts_per_dose, (i + 1) * prompts_per_dose)
+        tries.append(Try(signed_dose(cosine, 1), sorted({order[place % len(order)] for place in places})))
+    return tries
 
 
-def _probe(subject: Subject, asked: Sequence[Question], plan: Plan, neurons: list[Neuron]) -> list[Record]:
-    by_dose = [finite_gains(subject, [asked[i] for i in prompts], neurons, g) for g, prompts in plan]
-    gains = [sum(own) / len(own) for own in zip(*by_dose, strict=True)]
-    return [{"sign": 1 if gain >= 0 else -1, "score": abs(gain)} for gain in gains]
+def _score_table(targets: Sequence[Target], signed_scores: Sequence[float]) -> pd.DataFrame:
+    scores = np.array(signed_scores, float)
+    columns = {
+        "target": pd.Series([str(target) for target in targets], dtype=str),
+        "layer": np.array([target.layer for target in targets], int),
+        "sign": np.where(scores >= 0, 1, -1),
+        "score": np.abs(scores),
+    }
+    return pd.DataFrame(columns)
 
 
-def _roll_out(lab: Lab, plan: Plan, undosed_hits: set[int], neurons: list[Neuron]) -> list[Record]:
-    """Each neuron's coherent hits on its better sign. Only hits are sent to the gate."""
-    groups = [
-        ((neuron, sign), [Trial(i, (Dose(neuron, sign * g, lab.subject.mode_for(neuron)),)) for i in prompts])
-        for neuron in neurons
-        for sign in (1, -1)
-        for g, prompts in plan
-    ]
-    records, leads = iter(lab.roll([trial for _, trials in groups for trial in trials])), []
-    for branch, trials in groups:
-        own = [next(records) for _ in trials]
-        hits = detect_all(
-            lab.behavior.detect, [lab.behavior.prompts[t.prompt] for t in trials], [r["reply"] for r in own]
-        )
-        leads += [
-            (branch, t, r) for t, r, hit in zip(trials, own, hits, strict=True) if hit and t.prompt not in undosed_hits
-        ]
-    scores = {(neuron, sign): 0.0 for neuron in neurons for sign in (1, -1)}
-    for (branch, _, _), record in zip(
-        leads, lab.judge([t for _, t, _ in leads], [r for _, _, r in leads]), strict=True
-    ):
-        scores[branch] += bool(record["coherent"])
-    signs = [1 if scores[neuron, 1] >= scores[neuron, -1] else -1 for neuron in neurons]
-    return [{"sign": sign, "score": scores[neuron, sign]} for neuron, sign in zip(neurons, signs, strict=True)]
+def _margin_gains(
+    experiment: Experiment, targets: Sequence[Target], tries: Sequence[Try], margins: Sequence[MarginRows]
+) -> list[float]:
+    """Each target's mean gain in the margin, with the sign of the dose that gives it."""
+    subject, store = experiment.subject, experiment.store
+    probes = [(each.g, [margins[prompt] for prompt in each.prompts]) for each in tries]
+    asked = [(g, [([row.tokens for row in own.rows], own.reads) for own in prompts]) for g, prompts in probes]
+    probe_key = digest("probe", PROBE_VERSION, asked)
+
+    def gains(numbers: Sequence[int]) -> list[float]:
+        own = [targets[i] for i in numbers]
+        return np.mean([finite_gains(subject, prompts, own, g) for g, prompts in probes], axis=0).tolist()
+
+    keys = [digest(probe_key, target.key, subject.mode_for(target)) for target in targets]
+    return store.scores(keys, lambda missing: store.processes.in_shares(gains, missing))
+
+
+def _coherent_hits(
+    experiment: Experiment, targets: Sequence[Target], tries: Sequence[Try], undosed_hits: set[int]
+) -> list[float]:
+    """Each target's coherent hits on its better sign, negative for −v. Only hits are sent to the gate."""
+    if not experiment.store.lasts:  # no later call could use these replies, and a whole model's would fill the memory
+        experiment = replace(experiment, store=Store(experiment.store.processes))
+    branch_of = {
+        Request(prompt, (experiment.dose(branch.target, branch.sign * each.g),)): branch
+        for branch in both_signs(targets)
+        for each in tries
+        for prompt in each.prompts
+    }
+    requests = list(branch_of)
+    replies = experiment.replies(requests)
+    hits = experiment.hits(requests, replies)
+    leads = [i for i, request in enumerate(requests) if hits[i] and request.prompt not in undosed_hits]
+    coherent = experiment.coherent([requests[i] for i in leads], [replies[i] for i in leads])
+    counts = Counter(branch_of[requests[i]] for i, passed in zip(leads, coherent, strict=True) if passed)
+
+    def better_sign(target: Target) -> float:
+        plus, minus = counts[Branch(target, 1)], counts[Branch(target, -1)]
+        return plus if plus >= minus else -minus
+
+    return [better_sign(target) for target in targets]

@@ -1,176 +1,192 @@
-"""Replies under doses, gated and scored: what every experiment is made of."""
+"""Requests in, scored replies out. Whatever the store already holds is not worked out again."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import pandas as pd
 
-from tl_window.behaviors.behavior import Behavior, Detector, detect_all, identify
+from tl_window.behaviors.behavior import Behavior
+from tl_window.core.batching import even_batches, grouped
 from tl_window.core.checks import check_rows
-from tl_window.core.doses import Dose, Pin
-from tl_window.core.prompts import as_prompts
-from tl_window.core.stats import wilson
-from tl_window.engine.rows import Known, Row
+from tl_window.core.criteria import Criteria
+from tl_window.core.doses import Dose, Mode, Pin
+from tl_window.core.progress import Progress
+from tl_window.core.replies import Reply, Tokens
+from tl_window.core.settings import Settings
+from tl_window.core.targets import Target
+from tl_window.measure.requests import Request, ScoredReply, generate_replies
+from tl_window.measure.tables import reply_table
 from tl_window.model.subject import Subject
-from tl_window.scoring.degeneration import is_stuck
-from tl_window.scoring.gates import Gate, Pair, by_model, by_text, check_gate
-from tl_window.storage.store import Record
+from tl_window.scoring.detectors import DetectorScorer
+from tl_window.scoring.gates import DefaultGate, Gate, gate_for
+from tl_window.scoring.scorer import Scorer
+from tl_window.storage.keys import CallKeys, DoseKey, ReplyKey, digest, doses_as_text, score_key
+from tl_window.storage.processes import Processes
+from tl_window.storage.store import Store, without_residuals
 
-
-def generate(
-    subject: Subject,
-    prompts: object,
-    doses: object = (),
-    horizon: int = 32,
-    *,
-    opening: str = "",
-    system: str | None = None,
-) -> list[str]:
-    """Each prompt's greedy reply of up to `horizon` tokens, under a `Dose`, a `Pin`, or a list that act at once.
-
-    `opening` is forced at the start of every reply, and counts toward the horizon.
-    """
-    given = tuple(doses) if isinstance(doses, Iterable) else (doses,)
-    if not all(isinstance(dose, Dose | Pin) for dose in given):
-        raise TypeError(f'{doses!r:.80} is not a dose. Pass tw.Dose("L21/F2122", g=-0.4), a tw.Pin, or a list of them.')
-    lab = Lab(subject, Behavior(as_prompts(prompts), horizon=horizon, system=system), "paper")  # nothing is judged
-    forced = subject.engine.codec.encode(opening)
-    records = lab.roll([Trial(i, given, forced) for i in range(len(lab.ids))])
-    if any(record["stop"] == "non-finite" for record in records):
-        raise FloatingPointError(
-            "The model's logits were not finite under these doses. Lower them, or use a wider dtype."
-        )
-    return [record["reply"] for record in records]
+T = TypeVar("T")
+Condition = tuple[Mapping[str, object], Sequence[Dose | Pin]]  # the labels of some rows, and their doses
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One of a behaviour's prompts, by number, under some doses."""
+class Experiment:
+    """One behaviour on one subject: what a call needs to turn requests into scored replies."""
 
-    prompt: int
-    doses: tuple[Dose | Pin, ...] = ()
-    opening: tuple[int, ...] = ()
+    subject: Subject
+    behavior: Behavior
+    settings: Settings
+    prompt_ids: Sequence[Tokens]
+    gate: Scorer[bool]
+    detector: Scorer[bool | None] | None
+    keys: CallKeys
+    store: Store
 
+    @classmethod
+    def of(
+        cls,
+        subject: Subject,
+        behavior: Behavior,
+        call: str,
+        gate: Gate = "default",
+        *,
+        mode: Mode | None = None,
+        start: int | None = None,
+        cut_loops: bool = False,
+        **details: object,
+    ) -> "Experiment":
+        """The experiment of the public function `call`, with a store in memory. `details` go into its settings.
 
-class Lab:
-    """Runs trials of one behaviour. With `give_up`, a reply that is stuck in a loop is cut short."""
+        With `cut_loops`, a reply that is stuck in a loop is cut short, if the gate is sure to fail it.
+        """
+        scorer = gate_for(gate, subject, behavior.system)
+        ids = subject.encode(behavior.prompts, behavior.horizon, behavior.system)
+        cuts_loops = cut_loops and isinstance(scorer, DefaultGate)
+        keys = CallKeys(
+            prompts=[digest(prompt) for prompt in ids],
+            gate=scorer.key or uuid.uuid4().hex,  # a key that no later call has, so this gate's verdicts serve no other
+            loop_length=stuck_length(behavior.horizon, subject.criteria) if cuts_loops else 0,
+        )
+        settings = replace(subject.settings(call, behavior, **details), gate=scorer.name, mode=mode, start=start)
+        detector = None if behavior.detect is None else DetectorScorer(behavior.detect)
+        return cls(subject, behavior, settings, ids, scorer, detector, keys, Store(Processes(together=False)))
 
-    def __init__(self, subject: Subject, behavior: Behavior, gate: Gate = "default", give_up: bool = False) -> None:
-        check_gate(gate)
-        self.subject, self.behavior, self.gate = subject, behavior, gate
-        self.ids = subject.encode(behavior.prompts, behavior.horizon, behavior.system)
-        # Only the default gate is sure to fail a loop.
-        self._give_up = partial(is_stuck, behavior.horizon) if give_up and gate == "default" else None
-        self._verdicts: dict[Pair, bool] = {}
-        self._known: dict[Pair, Known] = {}  # from the last `roll`, for the gate
+    @property
+    def batch_size(self) -> int:
+        return self.subject.engine.batch_rows * self.store.processes.count
 
-    def settings(self, call: str, **more: Any) -> dict[str, Any]:
-        """What a result keeps of how it was made."""
-        gate = self.gate if isinstance(self.gate, str) else identify(self.gate)
-        return self.subject.settings(self.behavior, call=call, gate=gate, **more)
+    def dose(self, target: Target, g: float) -> Dose:
+        """A dose of `g` budgets, in this call's mode and from its start."""
+        return Dose(target, g, self.settings.mode or self.subject.mode_for(target), self.settings.start)
 
-    def run(self, trials: Sequence[Trial]) -> list[Record]:
-        """`roll`, then `judge`."""
-        return self.judge(trials, self.roll(trials))
+    def on_every_prompt(self, *doses: Dose | Pin) -> list[Request]:
+        return [Request(prompt, doses) for prompt in range(len(self.prompt_ids))]
 
-    def roll(self, trials: Sequence[Trial]) -> list[Record]:
-        """For each trial its `reply`, why it stopped, the measured `cosine` with its first dose's write, and
-        the `cuts` at which its tokens end."""
-        subject, codec, horizon = self.subject, self.subject.engine.codec, self.behavior.horizon
-        if any(len(trial.opening) >= horizon for trial in trials):
-            raise ValueError(f"The forced opening fills the horizon of {horizon} tokens. Raise the horizon.")
-        edits = {
-            doses: (subject.writes(doses), subject.write(Dose(doses[0].target, 1)) if doses else None)
-            for doses in dict.fromkeys(trial.doses for trial in trials)
-        }
-        rows = [Row(self.ids[t.prompt], edits[t.doses][0], t.opening, probe=edits[t.doses][1]) for t in trials]
-        records, self._known = [], {}
-        rollouts = subject.engine.rollout(rows, horizon, self._give_up, keep=self.gate == "default")
-        for row, rollout in zip(rows, rollouts, strict=True):
-            reply = codec.reply(row.prompt, rollout.tokens)
-            if rollout.known and rollout.stop != "non-finite":
-                self._known[row.prompt, reply] = rollout.known
-            cuts = codec.cuts(reply, rollout.tokens)
-            records.append({"reply": reply, "cosine": rollout.cosine, "stop": rollout.stop, "cuts": cuts})
-        return records
+    def run(self, requests: Sequence[Request], description: str) -> list[ScoredReply]:
+        """Each request's reply, gated and read by the detector."""
+        replies: dict[Request, Reply] = {}
+        coherent: dict[Request, bool | None] = {}
+        distinct = list(dict.fromkeys(requests))
+        with Progress(description, len(distinct)) as progress:
+            for batch in self._batches(distinct):
+                with progress.part(len(batch)):
+                    made = self.replies(batch)
+                    coherent.update(zip(batch, self.coherent(batch, made), strict=True))
+                replies.update(zip(batch, map(without_residuals, made), strict=True))
+        hits = dict(zip(replies, self.hits(list(replies), list(replies.values())), strict=True))
+        return [ScoredReply(request, replies[request], coherent[request], hits[request]) for request in requests]
 
-    def judge(self, trials: Sequence[Trial], records: Sequence[Record]) -> list[Record]:
-        """The records with whether each is `coherent`. An overflow says nothing about that, and gets None."""
-        settled = {"collapse": False, "non-finite": None}
-        asked = [(t.prompt, r["reply"]) for t, r in zip(trials, records, strict=True) if r["stop"] not in settled]
-        if self.gate == "default":
-            pairs = [(self.ids[i], reply) for i, reply in asked]
-            verdicts = iter(by_model(self.subject, pairs, self._verdicts, self._known))
-        else:
-            prompts = [self.behavior.prompts[i] for i, _ in asked]
-            verdicts = iter(by_text(self.gate, self.subject.criteria, prompts, [reply for _, reply in asked]))
-        return [r | {"coherent": settled[r["stop"]] if r["stop"] in settled else next(verdicts)} for r in records]
+    def baseline(self) -> list[ScoredReply]:
+        """The undosed replies."""
+        return self.run(self.on_every_prompt(), "undosed replies")
 
-    def table(
-        self,
-        labels: Sequence[Mapping[str, Any]],
-        trials: Sequence[Trial],
-        records: Sequence[Record],
-        hits: Sequence[Any] | None = None,
-    ) -> pd.DataFrame:
-        """Records as rows, with the `hits` given or the detector's. Trials with the same labels are one dose's."""
-        prompts = self.behavior.prompts
-        rows = [
-            {**label, "prompt": prompts[trial.prompt], "hit": None, **record, "prompt_index": trial.prompt}
-            for label, trial, record in zip(labels, trials, records, strict=True)
+    def table(self, conditions: Sequence[Condition]) -> pd.DataFrame:
+        """A row for every prompt under each condition."""
+        check_rows(len(conditions) * len(self.prompt_ids))
+        requests = [request for _, doses in conditions for request in self.on_every_prompt(*doses)]
+        labels = [own for own, _ in conditions for _ in self.prompt_ids]
+        return reply_table(self.run(requests, "generating"), self.behavior.prompts, pd.DataFrame(labels))
+
+    def replies(self, requests: Sequence[Request]) -> list[Reply]:
+        """Each request's reply, from the store or from the model."""
+
+        def generate(missing: Sequence[int]) -> list[Reply]:
+            return generate_replies(
+                self.subject,
+                self.prompt_ids,
+                [requests[i] for i in missing],
+                self.behavior.horizon,
+                loop_length=self.keys.loop_length,
+                keep_undosed=self.gate.needs_model,
+            )
+
+        return self.store.replies(self._reply_keys(requests), generate)
+
+    def coherent(self, requests: Sequence[Request], replies: Sequence[Reply]) -> list[bool | None]:
+        """The gate's verdict on each reply."""
+        return self._score(self.gate, self.keys.gate, requests, replies)
+
+    def hits(self, requests: Sequence[Request], replies: Sequence[Reply]) -> list[bool | None]:
+        """The detector's verdict on each reply. A group detector gets each dose's replies in prompt order."""
+        if self.detector is None:
+            return [None] * len(replies)
+        batches = even_batches(range(len(requests)), self.batch_size)
+        if self.detector.needs_whole_dose:
+            in_prompt_order = sorted(range(len(requests)), key=lambda i: requests[i].prompt)
+            batches = list(grouped(in_prompt_order, lambda i: _condition_of(requests[i])).values())
+        hits: dict[int, bool | None] = {}
+        for batch in batches:
+            found = self._score(
+                self.detector, self.detector.key, [requests[i] for i in batch], [replies[i] for i in batch]
+            )
+            hits.update(zip(batch, found, strict=True))
+        return [hits[i] for i in range(len(replies))]
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[Sequence[Request]]:
+        """Stored requests, and then full batches of the others. A layer's go together, since they share the most."""
+        by_layer = sorted(requests, key=lambda request: request.doses[0].target.layer if request.doses else -1)
+        is_stored = dict(zip(by_layer, self.store.has_replies(self._reply_keys(by_layer)), strict=True))
+        yield from even_batches([request for request in by_layer if is_stored[request]], self.batch_size)
+        yield from even_batches([request for request in by_layer if not is_stored[request]], self.batch_size)
+
+    def _reply_keys(self, requests: Sequence[Request]) -> list[ReplyKey]:
+        texts = {doses: doses_as_text(map(DoseKey.of, doses)) for doses in {request.doses for request in requests}}
+        horizon, loop_length = self.behavior.horizon, self.keys.loop_length
+        return [
+            ReplyKey(self.keys.prompts[r.prompt], texts[r.doses], horizon, loop_length, r.draw, r.opening)
+            for r in requests
         ]
-        first = [*labels[0], "prompt", "reply", "hit", "coherent"]
-        table = pd.DataFrame(rows, columns=list(dict.fromkeys([*first, *rows[0]]))).astype({"coherent": "boolean"})
-        if hits is not None:
-            return table.assign(hit=pd.array(hits, "boolean"))
-        return scored(table, self.behavior.detect, list(labels[0]))
 
-    def conditions(self, conditions: Sequence[tuple[Mapping[str, Any], Sequence[Dose | Pin]]]) -> pd.DataFrame:
-        """Every prompt under each (labels, doses) pair, as a table."""
-        check_rows(len(conditions) * len(self.ids))
-        trials = [Trial(i, tuple(doses)) for _, doses in conditions for i in range(len(self.ids))]
-        return self.table([labels for labels, _ in conditions for _ in self.ids], trials, self.run(trials))
+    def _score(
+        self, scorer: Scorer[T], key: str | None, requests: Sequence[Request], replies: Sequence[Reply]
+    ) -> list[T | None]:
+        """A scorer's scores, which the store keeps if there is a `key`."""
+        processes = self.store.processes
 
+        def score(numbers: Sequence[int]) -> list[T | None]:
+            return scorer([self.behavior.prompts[requests[i].prompt] for i in numbers], [replies[i] for i in numbers])
 
-def scored(table: pd.DataFrame, detect: Detector | None, dose: Sequence[str]) -> pd.DataFrame:
-    """The table with `hit` filled in. The columns in `dose` say which replies a group detector sees together."""
-    table = table.reset_index(drop=True)
-    hit = pd.Series(pd.NA, table.index, "boolean")
-    if detect is not None:
-        for _, group in table[table.stop != "non-finite"].groupby(list(dose), dropna=False, sort=False):
-            hit[group.index] = pd.array(detect_all(detect, list(group.prompt), list(group.reply)), "boolean")
-    return table.assign(hit=hit)
+        def compute(numbers: Sequence[int]) -> list[T | None]:
+            if scorer.needs_model:
+                return processes.in_shares(score, numbers)
+            return processes.on_first(lambda: score(numbers))
 
-
-def prefixes(table: pd.DataFrame, tokens: int) -> pd.Series:
-    """Each reply's first `tokens` tokens. Greedy text is prefix-stable, so this is the reply at that horizon."""
-    texts = [
-        reply[: cuts[tokens - 1]] if 0 < tokens <= len(cuts) else reply * bool(tokens)
-        for reply, cuts in zip(table.reply, table.cuts, strict=True)
-    ]
-    return pd.Series(texts, table.index, table.reply.dtype)
+        if key is None:
+            return compute(range(len(replies)))
+        prompts = [self.keys.prompts[request.prompt] for request in requests]
+        keys = [score_key(key, prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
+        if scorer.needs_whole_dose:  # each score then depends on all the replies
+            whole = digest(keys)
+            keys = [digest(whole, i) for i in range(len(keys))]
+        return self.store.scores(keys, compute)
 
 
-def controlled(table: pd.DataFrame) -> pd.Series:
-    """Which replies are both hit and coherent."""
-    return (table.hit & table.coherent).fillna(False).astype(bool)
+def stuck_length(horizon: int, criteria: Criteria) -> int:
+    """How many tokens of one loop show that a reply has collapsed."""
+    return max(criteria.stuck_tokens, int(horizon * criteria.stuck_share + 1e-9))
 
 
-def with_interval(
-    counts: pd.DataFrame, confidence: float, successes: str = "count", name: str = "rate"
-) -> pd.DataFrame:
-    """A table of counts out of `n`, with their rate and its Wilson interval."""
-    low, high = wilson(counts[successes].to_numpy(), counts.n.to_numpy(), confidence)
-    return counts.assign(
-        **{name: counts[successes] / counts.n.where(counts.n > 0), f"{name}_low": low, f"{name}_high": high}
-    )
-
-
-def rates(table: pd.DataFrame, by: Sequence[str], confidence: float) -> pd.DataFrame:
-    """For each group: `n` replies, the shares `hit` and `coherent`, and the `rate` of both, with its interval."""
-    flags = table.assign(count=controlled(table), hit=table.hit.fillna(False), coherent=table.coherent.fillna(False))
-    groups = flags.groupby(list(by), dropna=False, sort=False)
-    counts = groups.agg(n=("count", "size"), hit=("hit", "mean"), coherent=("coherent", "mean"), count=("count", "sum"))
-    return with_interval(counts.astype({"hit": float, "coherent": float}).reset_index(), confidence)
+def _condition_of(request: Request) -> tuple[object, ...]:
+    """What the replies that a group detector sees together have in common."""
+    return request.doses, request.draw, bool(request.opening)

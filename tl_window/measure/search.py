@@ -1,170 +1,100 @@
 """Find windows while running only the replies that decide an edge."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
 from itertools import count
 
-import numpy as np
+import pandas as pd
 
-from tl_window.behaviors.behavior import Behavior, GroupDetector
+from tl_window.behaviors.behavior import Behavior
 from tl_window.core.checks import check_rows
-from tl_window.core.criteria import Criteria
-from tl_window.core.doses import Target
-from tl_window.core.geometry import ladder
-from tl_window.core.stats import wilson
-from tl_window.measure.experiments import Lab, controlled
-from tl_window.measure.sweeps import Cell, Sweeper, checked_targets, name_targets, sweeping
-from tl_window.measure.verdicts import Windows, baseline_fault, windows
+from tl_window.core.doses import Mode
+from tl_window.core.targets import Branch, Target, Targets, both_signs
+from tl_window.measure.experiments import Experiment
+from tl_window.measure.outcomes import Outcomes, first_prompts
+from tl_window.measure.policy import DOSES, Policy, prompt_order
+from tl_window.measure.recording import recorded
+from tl_window.measure.requests import Request, ScoredReply
+from tl_window.measure.sweeps import Sweep, assemble, checked_targets, take_up, undosed_table
+from tl_window.measure.verdicts import baseline_fault
+from tl_window.measure.window_tables import Windows, windows
 from tl_window.model.subject import Subject
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
 
-Side = tuple[Target, int]  # a branch, as its target and sign
-RUNGS = [g for g in ladder() if g > 0]
-SCOUTS = 3  # prompts that try a rung first; each rung takes the next three
-FIRST_CLIMB, CLIMB = 11, 3  # rungs added in the first round, and in each after it
-AT_CEILING, AT_STRAY = 12, 5  # prompts for a rung whose scouts disagree: beside the ceiling, and below it
-LIKELY, SURE = 0.8, 0.95  # the confidence with which a rung is called coherent, and collapsed: that ends its branch
-
-
-@dataclass
-class Rung:
-    """What is known at one dose: for each prompt that was run, whether its reply was coherent, and a hit too."""
-
-    coherent: dict[int, bool] = field(default_factory=dict)
-    controlled: set[int] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class Policy:
-    """Decides, from one branch's rungs so far, how many prompts each rung should have.
-
-    Hits need not rise with dose and windows can be narrow, so no rung under the ceiling is skipped. The search
-    is coarse in prompts instead: a few scouts try each rung, and only a hit or the ceiling draws the rest.
-    """
-
-    prompts: int
-    scouts: int
-    level: float
-    baseline_hits: frozenset[int]
-    criteria: Criteria
-
-    def wanted(self, rungs: Sequence[Rung]) -> dict[int, int]:
-        """Rung numbers, and the prompts that they should have in all. It is empty when the branch is finished."""
-        ceiling = next((i for i, rung in enumerate(rungs) if self._collapsed(rung)), len(rungs))
-        wants: dict[int, int] = {}
-        if ceiling == len(rungs):
-            top = min(len(rungs) + (CLIMB if rungs else FIRST_CLIMB), len(RUNGS))
-            wants |= dict.fromkeys(range(len(rungs), top), self.scouts)
-        for i, rung in enumerate(rungs[:ceiling]):
-            last = i == ceiling - 1 and ceiling < len(rungs)
-            if (last or not all(rung.coherent.values())) and not self._holds(rung):
-                wants[i] = self._more(rung, AT_CEILING if last else AT_STRAY)
-        if ceiling < len(rungs) and not self._fails(rungs[ceiling:]):
-            wants[ceiling] = self._more(rungs[ceiling], AT_CEILING)
-        for i, rung in enumerate(rungs[: ceiling + 1]):
-            if self._is_lead(rung):
-                wants[i] = self.prompts
-                if len(rung.coherent) == self.prompts and len(rung.controlled) >= self.level * self.prompts / 2:
-                    wants |= {j: self.prompts for j in (i - 1, i + 1) if 0 <= j <= min(ceiling, len(rungs) - 1)}
-        return {i: n for i, n in wants.items() if i >= len(rungs) or n > len(rungs[i].coherent)}
-
-    def _collapsed(self, rung: Rung) -> bool:
-        return sum(rung.coherent.values()) < self.criteria.coherent_share * len(rung.coherent)
-
-    def _is_lead(self, rung: Rung) -> bool:
-        # A prompt that hits undosed is no news, unless so many do that one more could open the window.
-        few = len(self.baseline_hits) < self.level * self.prompts / 2
-        return bool(rung.controlled - self.baseline_hits if few else rung.controlled)
-
-    def _holds(self, rung: Rung) -> bool:
-        return self._bounds(rung, LIKELY)[0] >= self.criteria.coherent_share
-
-    def _fails(self, rungs: Sequence[Rung]) -> bool:
-        """Whether the first of these rungs has collapsed: surely, or likely along with the next."""
-        share = self.criteria.coherent_share
-        likely = [self._bounds(rung, LIKELY)[1] < share for rung in rungs[:2]]
-        return self._bounds(rungs[0], SURE)[1] < share or likely == [True, True]
-
-    def _bounds(self, rung: Rung, confidence: float) -> tuple[float, float]:
-        """Where the rung's coherent share of all the prompts may lie."""
-        good, run = sum(rung.coherent.values()), len(rung.coherent)
-        low, high = _interval(good, run, confidence)
-        return max(low, good / self.prompts), min(high, (good + self.prompts - run) / self.prompts)
-
-    def _more(self, rung: Rung, least: int) -> int:
-        """How many prompts to give a rung that is in doubt. A round costs as much as dozens of replies."""
-        run = len(rung.coherent)
-        if len(set(rung.coherent.values())) == 1:
-            least = 4  # four that agree are sure
-        return min(least if run < least else 3 * run, self.prompts)
-
-
-@cache
-def _interval(successes: int, trials: int, confidence: float) -> tuple[float, float]:
-    low, high = wilson(successes, trials, confidence)
-    return float(low), float(high)
-
-
-def prompt_order(prompts: int, rung: int, seed: int) -> list[int]:
-    """The order in which a rung takes its prompts: a fixed shuffle, moved on so that neighbours try other ones."""
-    return np.roll(np.random.default_rng(seed).permutation(prompts), -rung * SCOUTS).tolist()
+NumberedReplies = list[tuple[int, ScoredReply]]  # a branch's replies, each with its dose number
 
 
 def search(
-    sweeper: Sweeper, wanted: Iterable[Side], when_open: Callable[[Side], Iterable[Side]] = lambda side: ()
-) -> None:
-    """Measure what is needed to place the edges of each (target, sign), all of them in the same batches.
+    experiment: Experiment,
+    baseline: Sequence[ScoredReply],
+    targets: Sequence[Target],
+    when_open: Callable[[Branch], Iterable[Branch]] = lambda branch: (),
+) -> Sweep:
+    """The replies that place the edges on both signs of each target, all run in the same batches.
 
     `when_open` names more branches to take up as soon as one looks open, so that they share its last rounds.
     """
-    behavior, criteria = sweeper.lab.behavior, sweeper.lab.subject.criteria
-    n, detect = len(behavior.prompts), behavior.detect
-    baseline = sweeper.undosed()
-    if baseline_fault(baseline, behavior.level, criteria, detected=detect is not None):
-        return
-    # A group detector needs its whole group. At a low level, more scouts are needed to meet a hit.
-    # With no detector there is only the ceiling to find, and one will do.
-    scouts = max(SCOUTS, round(SCOUTS * 0.5 / behavior.level)) if detect else 1
-    scouts = n if isinstance(detect, GroupDetector) else min(n, scouts)
-    policy = Policy(n, scouts, behavior.level, frozenset(baseline.prompt_index[controlled(baseline)]), criteria)
-    orders = [prompt_order(n, rung, criteria.seed) for rung in range(len(RUNGS))]
-    live: dict[Side, list[Rung]] = {side: [] for side in wanted}
-    unopened = list(live)
+    settings, n_prompts = experiment.settings, len(experiment.prompt_ids)
+    about_targets = take_up(experiment, targets)
+    if baseline_fault(undosed_table(baseline, settings), settings):
+        return assemble(experiment, baseline, [], about_targets)
+    # With no detector there is only the ceiling to find, and one prompt will do.
+    first = first_prompts(settings.behavior, n_prompts, settings.criteria) if experiment.detector else 1
+    policy = Policy(first, settings.behavior.level, settings.criteria)
+    orders = [prompt_order(n_prompts, dose, settings.criteria) for dose in range(len(DOSES))]
+    undosed = [(0, each) for each in baseline]
+    replies: dict[Branch, NumberedReplies] = {branch: [] for branch in both_signs(targets)}
+    unopened = list(replies)
 
-    for number in count(1):
-        for side in [s for s in unopened if any(len(rung.controlled) >= behavior.level * n for rung in live[s])]:
-            unopened.remove(side)
-            live = {follower: [] for follower in when_open(side)} | live
-        jobs = []
-        for (target, sign), rungs in live.items():
-            for i, total in sorted(policy.wanted(rungs).items()):
-                rungs += [Rung()] * (i == len(rungs))
-                jobs.append(
-                    (rungs[i], [Cell(target, sign * RUNGS[i], p) for p in orders[i][len(rungs[i].coherent) : total]])
-                )
-        if not jobs:
-            return
-        cells = [cell for _, own in jobs for cell in own]
-        outcomes = zip(sweeper.measure(cells, f"search, round {number}"), sweeper.hits(cells), strict=True)
-        for rung, own in jobs:
-            for cell, (record, hit) in zip(own, outcomes, strict=False):
-                rung.coherent[cell.prompt] = bool(record["coherent"])
-                if hit and record["coherent"]:
-                    rung.controlled.add(cell.prompt)
+    def outcomes_of(branch: Branch) -> Outcomes:
+        return _outcomes(undosed + replies[branch], n_prompts)
+
+    for round_number in count(1):
+        for branch in [branch for branch in unopened if outcomes_of(branch).proven_control().max() >= policy.level]:
+            unopened.remove(branch)
+            followers = list(when_open(branch))
+            known = {other.target for other in replies}
+            if new := list(dict.fromkeys(each.target for each in followers if each.target not in known)):
+                about_targets = pd.concat([about_targets, take_up(experiment, new)])
+            replies = {follower: [] for follower in followers} | replies
+
+        asked: dict[Request, tuple[Branch, int]] = {}
+        for branch in replies:
+            outcomes = outcomes_of(branch)
+            for number, total in policy.wanted(outcomes).items():
+                done = outcomes.prompts_run[number] if number < outcomes.n_doses else 0
+                dose = experiment.dose(branch.target, branch.sign * DOSES[number])
+                asked |= {Request(prompt, (dose,)): (branch, number) for prompt in orders[number][done:total]}
+        if not asked:
+            break
+        for scored in experiment.run(list(asked), f"search, round {round_number}"):
+            branch, number = asked[scored.request]
+            replies[branch].append((number, scored))
+    return assemble(experiment, baseline, [scored for own in replies.values() for _, scored in own], about_targets)
 
 
-def both_signs(targets: Iterable[Target]) -> list[Side]:
-    return [(target, sign) for target in targets for sign in (1, -1)]
+def _outcomes(replies: NumberedReplies, n_prompts: int) -> Outcomes:
+    return Outcomes.of_replies(
+        n_prompts,
+        dose=[number for number, _ in replies],
+        prompt=[scored.request.prompt for _, scored in replies],
+        draw=[scored.request.draw for _, scored in replies],
+        hit=[bool(scored.hit) for _, scored in replies],
+        coherent=[bool(scored.coherent) for _, scored in replies],
+    )
+
+
+def check_search_size(n_targets: int, behavior: Behavior) -> None:
+    """Refuse a search that could need more replies than one result should hold."""
+    check_rows(2 * n_targets * (len(DOSES) - 1) * len(behavior.prompts))
 
 
 def find_windows(
     subject: Subject,
-    targets: object,
+    targets: Targets,
     behavior: Behavior,
     *,
-    mode: str | None = None,
+    mode: Mode | None = None,
     gate: Gate = "default",
     start: int | None = None,
     out: PathLike | None = None,
@@ -173,14 +103,15 @@ def find_windows(
 
     By default a neuron is injected, or dosed through its activation where a norm follows the MLP.
     """
-    behavior.need("detect")
+    behavior.need_detector()
     found = checked_targets(subject, targets, mode, start)
-    check_rows(2 * len(found) * len(RUNGS) * len(behavior.prompts))
-    lab = Lab(subject, behavior, gate, give_up=True)
-    meta = lab.settings("find_windows", targets=name_targets(found), mode=mode, start=start)
-    with sweeping(lab, meta, out) as sweeper:
-        search(sweeper, both_signs(found))
-        result = windows(sweeper.result(found, meta))
-        if sweeper.journal.folder:
-            result.save(sweeper.journal.folder / "windows.parquet")
+    check_search_size(len(found), behavior)
+    keys = [target.key for target in found]
+    planned = Experiment.of(
+        subject, behavior, "find_windows", gate, mode=mode, start=start, cut_loops=True, targets=keys
+    )
+    with recorded(planned, out) as experiment:
+        result = windows(search(experiment, experiment.baseline(), found))
+        if folder := experiment.store.folder:
+            result.save(folder / "windows.parquet")
     return result

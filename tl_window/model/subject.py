@@ -2,9 +2,9 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 import torch
@@ -15,13 +15,19 @@ from torch.nn.utils.rnn import pad_sequence
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.checks import check_count
 from tl_window.core.criteria import Criteria
-from tl_window.core.doses import Direction, Dose, Neuron, Pin, Target, as_target, as_targets
+from tl_window.core.doses import Dose, Mode, Pin
 from tl_window.core.geometry import visible
-from tl_window.core.prompts import Prompt, as_prompts, with_system
-from tl_window.engine.rows import Row, Site, Write
-from tl_window.engine.runner import Engine
+from tl_window.core.prompts import Prompt, Prompts, as_prompts, with_system
+from tl_window.core.replies import Tokens
+from tl_window.core.settings import CalibrationSettings, Settings
+from tl_window.core.targets import Direction, Neuron, Target, TargetLike, Targets, as_target, as_targets
+from tl_window.engine import Edit, Engine, Row, Site
+
+if TYPE_CHECKING:
+    from tl_window.measure.sweeps import Sweep
 
 LIBRARIES = ("tl-window", "transformer-lens", "transformers", "torch")
+Layers = int | Iterable[int] | None
 
 
 @dataclass(repr=False, eq=False)
@@ -40,65 +46,73 @@ class Subject:
     mean_direction: Float[Tensor, "layer d_model"]  # the mean of r/‖r‖, which gives any write's baseline cosine
     generic: list[Row]  # the calibration prompts, with the model's own replies
     post_norm: bool = False
-    interrupted: Any = None
+
+    def __post_init__(self) -> None:
+        self.interrupted: Sweep | None = None
 
     @property
     def model(self) -> Any:
         """The TransformerLens model, as it was given."""
-        return self.engine.lens.model
+        return self.engine.model
 
     @property
     def n_layers(self) -> int:
-        return self.engine.lens.n_layers
+        return self.engine.sizes.n_layers
 
-    def target(self, target: object) -> Target:
+    @property
+    def route(self) -> str:
+        """Whether the next call takes the fast route, and if not, why."""
+        return self.engine.route
+
+    def target(self, target: TargetLike) -> Target:
         """A target, checked against this model."""
-        target, lens = as_target(target), self.engine.lens
-        inside = 0 <= target.layer < lens.n_layers
+        target = as_target(target)
+        sizes = self.engine.sizes
+        has_layer = 0 <= target.layer < sizes.n_layers
         if isinstance(target, Neuron):
-            width = len(lens.writes(target.layer)) if inside else max(lens.widths)
-            if not (inside and 0 <= target.index < width):
+            width = len(self.engine.writes(target.layer)) if has_layer else max(sizes.widths)
+            if not (has_layer and 0 <= target.index < width):
                 raise ValueError(
-                    f"{target} is outside this model: it has layers 0-{lens.n_layers - 1} and neurons 0-{width - 1}."
+                    f"{target} is outside this model: it has layers 0-{sizes.n_layers - 1} and neurons 0-{width - 1}."
                 )
-        elif not inside or len(target.vector) != lens.d_model:
+        elif not has_layer or len(target.vector) != sizes.d_model:
             raise ValueError(
                 f"{target}, of width {len(target.vector)}, does not fit this model: it has layers "
-                f"0-{lens.n_layers - 1} and d_model {lens.d_model}."
+                f"0-{sizes.n_layers - 1} and d_model {sizes.d_model}."
             )
         return target
 
-    def targets(self, targets: object) -> list[Target]:
+    def targets(self, targets: Targets) -> list[Target]:
         """One target or many, each checked and with a budget."""
         found = as_targets(targets)
         for target in found:
             self.budget(target)
         return found
 
-    def layers(self, layers: int | Iterable[int] | None) -> list[int]:
-        """A band of layers, checked; by default every layer that has neurons."""
-        widths = self.engine.lens.widths
+    def layers(self, layers: Layers = None) -> list[int]:
+        """A band of layers, checked to have neurons; by default every layer that has."""
         if layers is None:
-            layers = [layer for layer, width in enumerate(widths) if width] or [0]
-        band = sorted({int(layer) for layer in layers}) if isinstance(layers, Iterable) else [layers]
+            dense = [layer for layer, width in enumerate(self.engine.sizes.widths) if width]
+            layers = dense or [0]  # with none, layer 0 gives the error that says why
+        band = sorted({int(layer) for layer in layers}) if isinstance(layers, Iterable) else [int(layers)]
         if not band or band[0] < 0 or band[-1] >= self.n_layers:
             raise ValueError(f"The layers {band} are not a band of this model: it has layers 0-{self.n_layers - 1}.")
         for layer in band:
-            self.engine.lens.writes(layer)
+            self.engine.writes(layer)
         return band
 
-    def vector(self, target: object) -> Float[Tensor, "d_model"]:
+    def vector(self, target: TargetLike) -> Float[Tensor, "d_model"]:
         """The target's write v, in fp32 on the CPU."""
         target = self.target(target)
         if isinstance(target, Direction):
             return target.vector
-        return self.engine.lens.writes(target.layer)[target.index].to("cpu", torch.float32, copy=True)
+        return self.engine.writes(target.layer)[target.index].to("cpu", torch.float32, copy=True)
 
     def visible(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         """A residual or write as this model's later layers see it: centred if they use LayerNorm."""
-        return visible(x, self.engine.lens.centred)
+        return visible(x, self.engine.sizes.centred)
 
-    def budget(self, target: object) -> float:
+    def budget(self, target: TargetLike) -> float:
         """B = ‖r‖/‖v‖: the raw dose at which the write is as long as the residual it joins."""
         target = self.target(target)
         vector = self.vector(target)
@@ -107,90 +121,93 @@ class Subject:
             raise ValueError(f"{target} writes nothing that later layers can see, so it has no budget. Choose another.")
         return float(self.norms[target.layer]) / length
 
-    def budgets(self, layer: int) -> Float[Tensor, "d_mlp"]:
-        """B for every neuron of a layer."""
-        return self.norms[layer] / self.visible(self.engine.lens.writes(layer)).norm(dim=-1).cpu()
+    def budgets(self, layer: int, writes: Float[Tensor, "write d_model"]) -> Float[Tensor, "write"]:
+        """B for many writes to one layer; NaN for one that writes nothing."""
+        budgets = self.norms[layer] / self.visible(writes).norm(dim=-1).cpu()
+        return budgets.where(budgets.isfinite(), torch.nan)
 
-    def matched_neurons(self, target: object, n: int, avoid: Iterable[Target] = ()) -> list[Neuron]:
-        """`n` random neurons of the target's layer, drawn from the twentieth whose budgets are nearest its own."""
+    def baseline_cosine(self, target: TargetLike) -> float:
+        """c₀: the mean cosine between the undosed residual and the write, on the calibration replies."""
+        write = self.visible(self.vector(target))
+        return float(self.mean_direction[self.target(target).layer] @ write / write.norm())
+
+    def matched_neurons(self, target: TargetLike, n: int, avoid: Iterable[Target] = ()) -> list[Neuron]:
+        """`n` random neurons of the target's layer, drawn from those whose budgets are nearest its own."""
         check_count("n", n)
         target = self.target(target)
-        budgets, taken = self.budgets(target.layer), {target, *avoid}
+        budgets = self.budgets(target.layer, self.engine.writes(target.layer))
         distance = (budgets / self.budget(target)).log().abs()
-        nearest = [Neuron(target.layer, i) for i in distance.argsort().tolist()[: int(budgets.isfinite().sum())]]
-        nearest = [neuron for neuron in nearest if neuron not in taken][: max(n, len(budgets) // 20)]
+        by_distance = distance.argsort().tolist()[: int(budgets.isfinite().sum())]
+        taken = {target, *avoid}
+        free = [neuron for index in by_distance if (neuron := Neuron(target.layer, index)) not in taken]
+        nearest = free[: max(n, int(len(budgets) * self.criteria.matched_share))]
         return random.Random(f"{self.criteria.seed} {target}").sample(nearest, min(n, len(nearest)))
 
     def random_neurons(self, n: int, seed: int, avoid: Iterable[Target] = ()) -> list[Neuron]:
         """`n` random neurons, spread evenly over the depth of the model."""
         check_count("n", n)
-        layers, taken, rng, found = self.layers(None), set(avoid), random.Random(seed), []
+        layers = self.layers()
+        rng = random.Random(seed)
+        taken = set(avoid)
+        found = []
         for i in range(n):
             layer = layers[int((i + rng.random()) / n * len(layers))]
-            free = [j for j in self.budgets(layer).isfinite().nonzero()[:, 0].tolist() if Neuron(layer, j) not in taken]
-            found += [Neuron(layer, rng.choice(free))] if free else []
-            taken.update(found[-1:])
+            writing = self.budgets(layer, self.engine.writes(layer)).isfinite().nonzero()[:, 0].tolist()
+            if free := [neuron for index in writing if (neuron := Neuron(layer, index)) not in taken]:
+                found.append(rng.choice(free))
+                taken.add(found[-1])
         return found
 
-    def baseline_cosine(self, target: object) -> float:
-        """c₀: the mean cosine between the undosed residual and the write, on the calibration replies."""
-        write = self.visible(self.vector(target))
-        return float(self.mean_direction[self.target(target).layer] @ write / write.norm())
-
-    def tokens(self, prompts: object, padding_side: str = "right") -> Int[Tensor, "prompt position"]:
+    def tokens(
+        self, prompts: Prompts, padding_side: Literal["left", "right"] = "right"
+    ) -> Int[Tensor, "prompt position"]:
         """The ids that a sweep would use. Uneven prompts are padded on the right, as `model.to_tokens` does it;
         for `model.generate`, pass `padding_side="left"` both here and there."""
-        tokenizer = self.engine.codec.tokenizer
-        pad = next(t for t in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if t is not None)
         ids = [torch.tensor(ids) for ids in self.encode(as_prompts(prompts))]
-        return pad_sequence(ids, True, pad, padding_side).to(self.engine.lens.device)
+        pad = self.engine.tokenizer.pad_token
+        return pad_sequence(ids, batch_first=True, padding_value=pad, padding_side=padding_side).to(self.engine.device)
 
-    def encode(self, prompts: Sequence[Prompt], room: int = 0, system: str | None = None) -> list[tuple[int, ...]]:
+    def encode(self, prompts: Sequence[Prompt], room: int = 0, system: str | None = None) -> list[Tokens]:
         """Each prompt's ids, checked to leave `room` tokens of the context for its reply."""
-        return [self.engine.codec.prompt(with_system(prompt, system), room) for prompt in prompts]
+        distinct = {repr(prompt): prompt for prompt in prompts}
+        ids = {key: self.engine.tokenizer.prompt(with_system(prompt, system), room) for key, prompt in distinct.items()}
+        return [ids[repr(prompt)] for prompt in prompts]
 
-    def write(self, dose: Dose | Pin) -> Write:
-        """A dose as the raw edit that the engine makes."""
+    def edit(self, dose: Dose | Pin) -> Edit:
+        """A dose in the engine's raw units."""
         target = self.target(dose.target)
-        mode, amount = ("pin", dose.value) if isinstance(dose, Pin) else (dose.mode, dose.g * self.budget(target))
+        if isinstance(dose, Pin):
+            mode, amount = "pin", dose.value
+        else:
+            mode, amount = dose.mode, dose.g * self.budget(target)
         if mode != "inject" and isinstance(target, Neuron):
-            return Write(
-                Site("mlp", target.layer), target.index, float(amount), None, mode == "pin", dose.start, dose.stop
-            )
-        return Write(
-            Site("resid", target.layer), target, float(amount), self.vector(target), False, dose.start, dose.stop
-        )
+            site = Site("mlp", target.layer)
+            return Edit(site, target.index, amount, pin=mode == "pin", start=dose.start, stop=dose.stop)
+        return Edit(Site("resid", target.layer), target, amount, self.vector(target), start=dose.start, stop=dose.stop)
 
-    def writes(self, doses: Iterable[Dose | Pin]) -> tuple[Write, ...]:
+    def edits(self, doses: Iterable[Dose | Pin]) -> tuple[Edit, ...]:
         """Several doses as edits, without those that do nothing, so that their rows can share work."""
-        return tuple(write for write in map(self.write, doses) if write.amount or write.pin)
+        return tuple(edit for edit in map(self.edit, doses) if edit.amount or edit.pin)
 
-    def mode_for(self, target: Target) -> str:
+    def mode_for(self, target: Target) -> Mode:
         """How to dose a target when nobody says: under a post-MLP norm, a neuron must act through its activation."""
         return "neuron" if self.post_norm and isinstance(target, Neuron) else "inject"
 
-    def settings(self, behavior: Behavior | None = None, **more: Any) -> dict[str, Any]:
-        """What a result keeps of how it was made."""
-        router = self.engine.router
-        return {
-            "model": self.engine.lens.describe() | {"n_layers": self.n_layers, "chat": self.engine.codec.chat},
-            "calibration": {
-                "norms": self.norms.tolist(),
-                "participation_ratios": self.participation_ratios.tolist(),
-                "post_norm": self.post_norm,
-            },
-            "criteria": asdict(self.criteria),
-            "engine": {"route": self.route, "kernel": router.kernel, "device": str(self.engine.lens.device)},
-            "versions": {name: version(name) for name in LIBRARIES},
-            **({"behavior": behavior.describe()} if behavior else {}),
-            **more,
-        }
+    def dose(self, target: Target, g: float, start: int | None = None, stop: int | None = None) -> Dose:
+        """A dose of `g` budgets, in the mode that suits this model."""
+        return Dose(target, g, self.mode_for(target), start, stop)
 
-    @property
-    def route(self) -> str:
-        """Whether the next call takes the fast route, and if not, why."""
-        reason = self.engine.router.why_padded()
-        return "fast" if reason is None else f"own hooks, because {reason}"
+    def settings(self, call: str, behavior: Behavior | None = None, **details: object) -> Settings:
+        """What the result of a `call` keeps of how it was made."""
+        model, engine = self.engine.describe()
+        return Settings(
+            model,
+            engine,
+            CalibrationSettings(self.norms.tolist(), self.participation_ratios.tolist(), self.post_norm),
+            self.criteria,
+            versions={name: version(name) for name in LIBRARIES},
+            behavior_if_any=None if behavior is None else behavior.describe(),
+        ).for_call(call, **details)
 
     def to_frame(self) -> pd.DataFrame:
         """The calibration, a row per layer."""
@@ -198,8 +215,11 @@ class Subject:
         return pd.DataFrame({"layer": range(self.n_layers), **columns})
 
     def __repr__(self) -> str:
-        return (
-            f"Subject({self.model.cfg.model_name}: {self.n_layers} layers, ‖r‖ {self.norms.min():.3g} to "
-            f"{self.norms.max():.3g}, median participation ratio {self.participation_ratios.median():.1f}, "
-            f"{'post-norm, ' * self.post_norm}route: {self.route})"
-        )
+        facts = [
+            f"{self.n_layers} layers",
+            f"‖r‖ {self.norms.min():.3g} to {self.norms.max():.3g}",
+            f"median participation ratio {self.participation_ratios.median():.1f}",
+        ]
+        if self.post_norm:
+            facts.append("post-norm")
+        return f"Subject({self.model.cfg.model_name}: {', '.join(facts)}, route: {self.route})"

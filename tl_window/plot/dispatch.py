@@ -1,7 +1,6 @@
 """Any result's own figure."""
 
 from collections.abc import Callable
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -30,9 +29,9 @@ FIGURES: dict[str, Callable[..., Figure]] = {
 }
 
 
-def figure(result: Result, **options: Any) -> Figure:
+def figure(result: Result, **options: object) -> Figure:
     """The figure for whatever kind of result this is. `options` are that figure's, such as `ax`."""
-    kind = type(result).__name__
+    kind = getattr(result, "saved_kind", type(result).__name__)
     if kind not in FIGURES:
         raise TypeError(f"A {kind} has no figure of its own. Its table is in .to_frame().")
     return FIGURES[kind](result, **options)

@@ -1,7 +1,5 @@
 """HTML from templates, in which every value is escaped."""
 
-from typing import Any
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 _TEMPLATES = Environment(
@@ -9,5 +7,5 @@ _TEMPLATES = Environment(
 )
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     return _TEMPLATES.get_template(template).render(**values)

@@ -1,13 +1,13 @@
 """Figures for the race, the geometry of writes, and the margin."""
 
-from typing import Any
-
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tl_window.core.geometry import dose_at
+from tl_window.core.targets import Targets
 from tl_window.plot.dose_response import chosen
 from tl_window.plot.style import (
     BLUE,
@@ -51,20 +51,20 @@ def rankers(comparison: Comparison) -> Figure:
     yields.set_xlim(0, 1.02)
     name(yields, "Picks that control", "share of picks with an open window")
 
-    for label, look in (
+    for label, (colour, marker, area) in (
         ("open", (GREEN, "*", 110)),
         ("collapse-prone", (RED, "x", 25)),
         ("otherwise closed", (GREY, "o", 18)),
     ):
         own = picks[picks.outcome.where(picks.outcome.isin(["open", "collapse-prone"]), "otherwise closed") == label]
         if len(own):
-            scatter.scatter(own.leverage, own.peak, look[2], look[0], marker=look[1], label=label)
+            scatter.scatter(own.leverage, own.peak, area, colour, marker=marker, label=label)
     scatter.set(xscale="log", ylim=(-0.05, 1.05))
     name(scatter, "Leverage against reach", "leverage 1/B", "reach: peak share of prompts")
 
     for i, (target, own) in enumerate(ranks.groupby("target", sort=False)):
         places.scatter(own["rank"], [list(table.ranker).index(r) for r in own.ranker], 35, label=target, **series(i))
-    places.axvspan(0.7, comparison.meta["k"], color=GREEN, alpha=0.12, linewidth=0, label="top k, which were dosed")
+    places.axvspan(0.7, comparison.k, color=GREEN, alpha=0.12, linewidth=0, label="top k, which were dosed")
     places.set(xscale="log", xlim=(0.7, 1.5 * max([10, *ranks.of])))
     places.set_yticks(table.index, labels)
     places.grid(axis="y", alpha=0.3)
@@ -79,7 +79,7 @@ def geometry(result: WriteGeometry) -> Figure:
     """The first target's dose triangle; every write in the plane of the readout axis; the effect by layer."""
     table = result.to_frame()
     figure, (triangle, plane, growth) = panels(3, size=(4.2, 3.7))
-    _triangle(triangle, next(table.itertuples()))
+    _triangle(triangle, table.iloc[0])
 
     arc = np.linspace(np.arccos(table.band_high.max()), np.arccos(table.band_low.min()), 30)
     plane.fill(
@@ -100,13 +100,14 @@ def geometry(result: WriteGeometry) -> Figure:
     return figure
 
 
-def _triangle(ax: Axes, row: Any) -> None:
+def _triangle(ax: Axes, row: pd.Series) -> None:
     edges = [
         (label, c, colour)
         for label, c, colour in (("trigger", row.trigger, GREEN), ("ceiling", row.ceiling, RED))
         if 0 < c < 1
     ]
-    heights, g = [float(dose_at(c)) for _, c, _ in edges], abs(row.g)
+    heights = [float(dose_at(cosine)) for _, cosine, _ in edges]
+    g = abs(row.g)
     for (label, cosine, colour), height in zip(edges, heights, strict=True):
         ax.plot([0, 1], [0, height], color=colour, linestyle="-" if label == "trigger" else "-.", linewidth=1.2)
         ax.text(1.03, height, f"{label}\ncos θ = {cosine:.2f}", va="center", fontsize=9)
@@ -125,7 +126,7 @@ def _triangle(ax: Axes, row: Any) -> None:
     name(ax, f"The dose triangle of {row.target}", "along the residual, in ‖r‖", "along the write: dose |g|")
 
 
-def margin(result: MarginCurves, targets: Any = None) -> Figure:
+def margin(result: MarginCurves, targets: Targets | None = None) -> Figure:
     """Per branch: the margin with its two fits and the measured trigger, and the dose's effect along the reply."""
     table = result.to_frame()
     table = table[table.target.isin(chosen(table.target, targets))]

@@ -3,12 +3,13 @@
 import base64
 import json
 from io import BytesIO
-from typing import Any
 
 import pandas as pd
 
 from tl_window.core.prompts import text_of
-from tl_window.measure.verdicts import REASONS, Verdict, Windows
+from tl_window.core.settings import Settings
+from tl_window.measure.verdicts import Verdict
+from tl_window.measure.window_tables import Windows
 from tl_window.plot.dose_response import window
 from tl_window.plot.pages import render
 from tl_window.plot.style import branch_name
@@ -27,15 +28,15 @@ def report(result: Windows, path: PathLike) -> None:
         meta=result.meta,
         summary=result.summary().rstrip("."),
         table=readable(table[[column for column in Windows.shown if column in table]], 100),
-        reasons={verdict: REASONS[Verdict(verdict)] for verdict in table.verdict},
-        sections=[_section(result, row) for row in table[table.verdict == Verdict.OPEN].itertuples()],
-        call=_call(result.meta),
+        reasons={verdict: Verdict(verdict).reason for verdict in table.verdict},
+        sections=[_section(result, row) for _, row in table[table.verdict == Verdict.OPEN].iterrows()],
+        call=_call(result.settings),
         settings=json.dumps(result.meta, indent=1, ensure_ascii=False),
     )
     write_atomically(path, page.encode(errors="replace"))
 
 
-def _section(result: Windows, row: Any) -> dict[str, Any]:
+def _section(result: Windows, row: pd.Series) -> dict[str, object]:
     image = BytesIO()
     window(result, row.target).savefig(image, format="png", dpi=150)
     replies, baseline = result.tables["replies"], result.tables["baseline"]
@@ -50,12 +51,16 @@ def _section(result: Windows, row: Any) -> dict[str, Any]:
     }
 
 
-def _call(meta: dict[str, Any]) -> str:
-    model, call = meta["model"], meta["call"] if meta["call"] in ARGUMENTS else "find_windows"
-    arguments = "".join(f", {key}={meta[key]!r}" for key in ARGUMENTS.get(call, ()) if meta[key] is not None)
+def _call(settings: Settings) -> str:
+    model = settings.model
+    if settings.call in ARGUMENTS:
+        given = {key: settings.details[key] for key in ARGUMENTS[settings.call]}
+        arguments = "".join(f", {key}={value!r}" for key, value in given.items() if value is not None)
+        call = f"tw.{settings.call}(subject, behavior{arguments})"
+    else:
+        call = "tw.find_windows(subject, targets, behavior)"
     return (
-        f"model = tw.load({model['name']!r}, dtype={model['dtype']!r}, revision={model['revision']!r})\n"
-        f"subject = tw.calibrate(model, chat={model['chat']})\n"
-        f"# behavior is {meta['behavior']['name']!r}; its prompts and thresholds are under Every setting\n"
-        f"tw.{call}(subject, {'' if call in ARGUMENTS else 'targets, '}behavior{arguments})"
+        f"model = tw.load({model.name!r}, dtype={model.dtype!r}, revision={model.revision!r})\n"
+        f"subject = tw.calibrate(model, chat={model.chat})\n"
+        f"# behavior is {settings.behavior.name!r}; its prompts and thresholds are under Every setting\n{call}"
     )

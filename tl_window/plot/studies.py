@@ -1,12 +1,11 @@
 """Figures for the forecast, the drive, the controls and the audit."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tl_window.core import geometry
+from tl_window.core.targets import Targets
 from tl_window.plot.dose_response import chosen
 from tl_window.plot.style import (
     BLUE,
@@ -26,12 +25,14 @@ from tl_window.plot.style import (
     whiskers,
 )
 from tl_window.plot.time_axis import heatmap
+from tl_window.storage.result import Result
 from tl_window.studies.audits import Audit
-from tl_window.studies.ceilings import Forecast
+from tl_window.studies.combinations import PairSearch
 from tl_window.studies.controls import Capability
 from tl_window.studies.drives import DriveCurve, PinLanding
-from tl_window.studies.mechanism import PairSearch, Tuning
+from tl_window.studies.forecasts import Forecast
 from tl_window.studies.predictions import Predictions
+from tl_window.studies.tuning import Tuning
 
 
 def ceiling(result: Forecast) -> Figure:
@@ -109,26 +110,24 @@ def pins(result: PinLanding, *, ax: Axes | None = None) -> Figure:
     return figure
 
 
-def rates(result: Any, *, ax: Axes | None = None) -> Figure:
+def rates(result: Result, *, ax: Axes | None = None) -> Figure:
     """A bar with its 95% interval for each condition of a release, control, stack or ablation."""
     table = result.to_frame()
     column = next(column for column in ("coherent", "rate", "peak") if f"{column}_low" in table)
     keys = [key for key in ("group", "condition", "k", "added", "target") if key in table]
     labels = [
-        literal(", ".join(f"K = {v}" if k == "k" else str(v) for k, v in row.items() if v != ""))
+        literal(", ".join(f"K = {value}" if key == "k" else str(value) for key, value in row.items() if value != ""))
         for row in table[keys].to_dict("records")
     ]
     figure, (axis,) = panels(1, ax, size=(4.6, 0.3 * len(table) + 0.9))
     axis.barh(table.index, table[column], xerr=whiskers(table, column), color=ORANGE, ecolor=GREY, height=0.6)
     axis.set_yticks(table.index, labels)
     axis.set(xlim=(0, 1.02), ylim=(len(table) - 0.5, -0.5))
-    name(
-        axis, result.meta["behavior"]["name"], f"{SHARE}, {'coherent' if column == 'coherent' else 'hit and coherent'}"
-    )
+    name(axis, result.settings.behavior.name, f"{SHARE}, {'coherent' if column == 'coherent' else 'hit and coherent'}")
     return figure
 
 
-def capability(result: Capability, targets: Any = None, *, ax: Axes | None = None) -> Figure:
+def capability(result: Capability, targets: Targets | None = None, *, ax: Axes | None = None) -> Figure:
     """Leverage and reach against dose; a panel per target."""
     table = result.to_frame()
     names = chosen(table.target, targets)
@@ -146,7 +145,7 @@ def pair(result: PairSearch, *, ax: Axes | None = None) -> Figure:
     """Control over the two doses."""
     figure, (axis,) = panels(1, ax)
     heatmap(axis, result.to_frame(), "g_a", "g_b")
-    name(axis, "Two neurons at once", *(f"dose g of {literal(result.meta[key])}" for key in "ab"))
+    name(axis, "Two neurons at once", *(f"dose g of {literal(result.settings.details[key])}" for key in "ab"))
     return figure
 
 
@@ -162,15 +161,14 @@ def tuning(result: Tuning, *, ax: Axes | None = None) -> Figure:
     return figure
 
 
-def audit(result: Audit, targets: Any = None, *, ax: Axes | None = None) -> Figure:
+def audit(result: Audit, targets: Targets | None = None, *, ax: Axes | None = None) -> Figure:
     """Each measure against dose, with 95% intervals; a panel per target. The content judge shows at each horizon."""
     table = result.to_frame()
     names = chosen(table.target, targets)
     figure, axes = panels(len(names), ax, size=(5.2, 3.3))
     for target, axis in zip(names, axes, strict=True):
-        for i, ((measure, tau), own) in enumerate(
-            table[table.target == target].groupby(["measure", "tau"], sort=False)
-        ):
+        measures = table[table.target == target].groupby(["measure", "tau"], sort=False)
+        for i, ((measure, tau), own) in enumerate(measures):
             curve(
                 axis,
                 own.cosine,

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable
 from io import BytesIO
+from math import ceil
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from tl_window.core.stats import Floats
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, RED, SKY, PINK = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7"
@@ -29,7 +33,7 @@ class NotebookFigure(Figure):
 
 def panels(
     n: int, ax: Axes | None = None, columns: int = 4, size: tuple[float, float] = (4.2, 3.1)
-) -> tuple[Any, list[Axes]]:
+) -> tuple[Figure, list[Axes]]:
     """A figure with `n` styled panels, or the caller's `ax` as the only one."""
     if not 0 < n <= MOST_PANELS:
         raise ValueError(
@@ -40,15 +44,23 @@ def panels(
             f"This figure has {n} panels, so it cannot be drawn on one ax. Choose one target, or leave ax out."
         )
     if ax is not None:
-        figure, axes = ax.get_figure(root=True), [ax]
+        figure, axes = figure_of(ax), [ax]
     else:
-        columns, rows = min(columns, n), -(-n // columns)
-        figure = NotebookFigure((size[0] * columns + (n == 1), size[1] * rows + 0.5), layout="constrained")
+        columns, rows = min(columns, n), ceil(n / columns)
+        panel_width, panel_height = size
+        width = panel_width * columns if n > 1 else panel_width + 1  # a lone panel needs room for its legend
+        figure = NotebookFigure((width, panel_height * rows + 0.5), layout="constrained")
         axes = [figure.add_subplot(rows, columns, i + 1) for i in range(n)]
     for axis in axes:
         axis.spines[["top", "right"]].set_visible(False)
         axis.tick_params(labelsize=9)
     return figure, axes
+
+
+def figure_of(ax: Axes) -> Figure:
+    figure = ax.get_figure(root=True)
+    assert isinstance(figure, Figure)
+    return figure
 
 
 def literal(text: object) -> str:
@@ -66,7 +78,7 @@ def legend(axes: Iterable[Axes], own_figure: bool = True) -> None:
     """One legend for these panels: under the figure if it is ours, or else inside the caller's panel."""
     axes = list(axes)
     entries = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
-    figure: Any = axes[0].figure
+    figure = figure_of(axes[0])
     if entries and own_figure:
         columns = max(2, int(figure.get_figwidth() / 1.7))
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
@@ -79,8 +91,8 @@ def series(i: int) -> dict[str, Any]:
     return {"color": COLOURS[i % len(COLOURS)], "marker": MARKERS[i % len(MARKERS)]}
 
 
-def curve(ax: Axes, x: Any, table: Any, **style: Any) -> None:
-    """A table's `rate` as a line with its interval. A point that a search only scouted is hollow, and has none."""
+def curve(ax: Axes, x: pd.Series, table: pd.DataFrame, **style: Any) -> None:
+    """A table's `rate` as a line with its interval. A point run on fewer prompts is hollow, and has none."""
     whole = table.n == table.n.max()
     ax.plot(x, table.rate, **{"markersize": 3.5, "linewidth": 1.6, **style})
     ax.vlines(x[whole], table.rate_low[whole], table.rate_high[whole], color=style["color"], alpha=0.3, linewidth=1.2)
@@ -94,10 +106,14 @@ def curve(ax: Axes, x: Any, table: Any, **style: Any) -> None:
         ax.plot(x[~whole], table.rate[~whole], **hollow)
 
 
-def whiskers(table: Any, column: str) -> Any:
+def whiskers(table: pd.DataFrame, column: str) -> Floats:
     """A column's interval, as `errorbar` wants it."""
     return np.abs([table[f"{column}_{end}"].astype(float) - table[column].astype(float) for end in ("low", "high")])
 
 
+def sign_name(sign: float) -> str:
+    return "+v" if sign > 0 else "−v"
+
+
 def branch_name(target: str, sign: float) -> str:
-    return f"{target} on {'+' if sign > 0 else '−'}v"
+    return f"{target} on {sign_name(sign)}"

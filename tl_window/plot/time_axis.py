@@ -1,12 +1,11 @@
 """Figures of control against time."""
 
-from typing import Any
-
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tl_window.core.targets import Targets
 from tl_window.measure.sweeps import Sweep
 from tl_window.plot.dose_response import chosen
 from tl_window.plot.style import COSINE, SHARE, name, panels, whiskers
@@ -26,10 +25,10 @@ def heatmap(ax: Axes, table: pd.DataFrame, x: str, y: str) -> None:
     ax.figure.colorbar(mesh, ax=ax).set_label(f"control C: {SHARE}", fontsize=9)
 
 
-def surface(result: onset.Surface | Sweep, targets: Any = None, *, ax: Axes | None = None) -> Figure:
+def surface(result: onset.Surface | Sweep, targets: Targets | None = None, *, ax: Axes | None = None) -> Figure:
     """C(cos θ, τ) with the onset τ* and its 95% interval; a panel per target."""
     found = onset.surface(result) if isinstance(result, Sweep) else result
-    table, onsets = (t.assign(signed=t.sign * t.cosine) for t in (found.to_frame(), found.onsets))
+    table, onsets = (rows.assign(signed=rows.sign * rows.cosine) for rows in (found.to_frame(), found.onsets))
     names = chosen(table.target, targets)
     figure, axes = panels(len(names), ax, size=(4.8, 3.3))
     for target, axis in zip(names, axes, strict=True):
@@ -58,5 +57,5 @@ def durations(result: Durations, *, ax: Axes | None = None) -> Figure:
         if pd.notna(point):
             axis.axhline(point, color="white", linestyle="--")
         note = f"commits at {point:.1f}" if pd.notna(point) else "never commits"
-        name(axis, f"{result.meta['target']} at g = {g:.2f}: {note}", HORIZON, "dose held for (tokens)")
+        name(axis, f"{result.settings.details['target']} at g = {g:.2f}: {note}", HORIZON, "dose held for (tokens)")
     return figure

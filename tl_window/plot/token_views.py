@@ -1,28 +1,40 @@
 """Text coloured token by token, with circuitsvis."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
-import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.core.doses import Dose, Neuron, Pin
+from tl_window.core.doses import Dose, Pin
 from tl_window.core.geometry import alignment, drive
-from tl_window.core.prompts import as_prompts, text_of
-from tl_window.engine.rows import Row, Site
+from tl_window.core.prompts import Prompts, as_prompts, text_of
+from tl_window.core.replies import StopReason
+from tl_window.core.targets import Neuron, TargetLike
+from tl_window.engine import Row, Site
 from tl_window.measure.sweeps import Sweep
-from tl_window.measure.verdicts import Windows
+from tl_window.measure.tables import controlled
+from tl_window.measure.window_tables import Windows
+from tl_window.model.activations import values_at
 from tl_window.model.subject import Subject
 from tl_window.plot.dose_response import chosen
 from tl_window.plot.pages import render
 from tl_window.plot.style import BLUE, ORANGE
 from tl_window.storage.files import PathLike, write_atomically
 
-Line = tuple[str, list[str], list[float]]  # a label, tokens, and a value for each
+
+class Line(NamedTuple):
+    """Some tokens with a value for each."""
+
+    label: str
+    tokens: list[str]
+    values: list[float]
 
 
 @dataclass(repr=False)
@@ -55,7 +67,13 @@ class TokenView:
         return f"TokenView({self.title!r}, {len(self.lines)} lines)"
 
 
-def tokens(source: Subject | Sweep | Windows, target: Any = None, text: Any = None, *, horizon: int = 32) -> TokenView:
+def tokens(
+    source: Subject | Sweep | Windows,
+    target: TargetLike | Dose | Pin | None = None,
+    text: Behavior | Prompts | None = None,
+    *,
+    horizon: int = 32,
+) -> TokenView:
     """Show values on tokens, in one of three ways.
 
     `tokens(subject, neuron, behavior)`: the neuron's activation over the contrast prompts (or any prompts).
@@ -63,7 +81,7 @@ def tokens(source: Subject | Sweep | Windows, target: Any = None, text: Any = No
     `tokens(sweep, target, prompt)`: one prompt's replies up the ladder; by default the first target and prompt.
     """
     if isinstance(source, Sweep | Windows):
-        return _ladder(source, target, text)
+        return _ladder(source, target.target if isinstance(target, Dose | Pin) else target, text)
     if target is None or text is None:
         raise ValueError("With a subject, give a neuron and a behaviour, or a tw.Dose and a prompt.")
     if isinstance(target, Dose | Pin):
@@ -71,81 +89,87 @@ def tokens(source: Subject | Sweep | Windows, target: Any = None, text: Any = No
     return _activations(source, target, text)
 
 
-def _split(text: str, cuts: Sequence[int], values: Sequence[float]) -> tuple[list[str], list[float]]:
+def _line(label: str, text: str, cuts: Sequence[int], values: Sequence[float]) -> Line:
     """Text in tokens. A token that ends inside a character has no text, and gives way to the one that completes it."""
-    kept = [(text[a:b], value) for (a, b), value in zip(pairwise([0, *cuts]), values, strict=True) if a < b]
-    return [piece for piece, _ in kept], [0.0 if pd.isna(value) else round(value, 4) for _, value in kept]
+    pieces = [text[start:end] for start, end in pairwise([0, *cuts])]
+    kept = [(piece, value) for piece, value in zip(pieces, values, strict=True) if piece]
+    return Line(label, [piece for piece, _ in kept], [0.0 if pd.isna(value) else round(value, 4) for _, value in kept])
 
 
-def _line(subject: Subject, label: str, ids: Sequence[int], values: Sequence[float]) -> Line:
-    text = subject.engine.codec.decode(ids)
-    return label, *_split(text, subject.engine.codec.cuts(text, ids), values)
+def _line_of_ids(subject: Subject, label: str, ids: Sequence[int], values: Sequence[float]) -> Line:
+    text = subject.engine.tokenizer.decode(ids)
+    return _line(label, text, subject.engine.tokenizer.cuts(text, ids), values)
 
 
-@torch.no_grad()
-def _every_position(subject: Subject, row: Row, site: Site) -> torch.Tensor:
-    whole = Row(row.prompt, row.writes, row.opening, tuple(range(1 - len(row.prompt), len(row.opening) + 1)))
-    return subject.engine.forward([whole], {site: torch.Tensor.float}).seen[site]
+def _at_every_position(subject: Subject, row: Row, site: Site) -> Float[Tensor, "position d"]:
+    steps = tuple(range(1 - len(row.prompt), len(row.opening) + 1))
+    return values_at(subject, [replace(row, reads=steps)], [site])[site]
 
 
-def _activations(subject: Subject, target: Any, text: Any) -> TokenView:
+def _activations(subject: Subject, target: TargetLike, text: Behavior | Prompts) -> TokenView:
     neuron = subject.target(target)
     if not isinstance(neuron, Neuron):
         raise ValueError(f"{neuron} is a direction, and has no activation. Give a tw.Dose of it to see its cosine.")
     if isinstance(text, Behavior):
-        groups, system = dict(zip(("with it", "without it"), text.need("contrast"), strict=True)), text.system
+        with_it, without_it = text.need_contrast()
+        labels = ["with it"] * len(with_it) + ["without it"] * len(without_it)
+        prompts = subject.encode(with_it + without_it, system=text.system)
     else:
-        groups, system = {"prompt": as_prompts(text)}, None
-    rows = [(label, Row(ids)) for label, prompts in groups.items() for ids in subject.encode(prompts, system=system)]
+        prompts = subject.encode(as_prompts(text))
+        labels = ["prompt"] * len(prompts)
     # What all prompts open with, such as the system prompt, has the same activations in each.
-    same = next((i for i, ids in enumerate(zip(*(r.prompt for _, r in rows), strict=False)) if len(set(ids)) > 1), 0)
-    site = Site("mlp", neuron.layer)
-    lines = [
-        _line(subject, label, r.prompt[same:], _every_position(subject, r, site)[same:, neuron.index].tolist())
-        for label, r in rows
-    ]
-    return TokenView(
-        f"Activation of {neuron}", lines, max((abs(v) for line in lines for v in line[2]), default=0) or 1.0
-    )
+    shared = next((i for i, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1), 0)
+    lines = []
+    for label, ids in zip(labels, prompts, strict=True):
+        activations = _at_every_position(subject, Row(ids), Site("mlp", neuron.layer))[shared:, neuron.index]
+        lines.append(_line_of_ids(subject, label, ids[shared:], activations.tolist()))
+    largest = max((abs(value) for line in lines for value in line.values), default=0)
+    return TokenView(f"Activation of {neuron}", lines, largest or 1.0)
 
 
-def _dosed_replies(subject: Subject, dose: Dose | Pin, text: Any, horizon: int) -> TokenView:
-    target, write, lines = subject.target(dose.target), subject.write(dose), []
-    prompts, system = (text.prompts[:1], text.system) if isinstance(text, Behavior) else (as_prompts(text), None)
-    rows = [Row(ids, (write,)) for ids in subject.encode(prompts, horizon, system)]
-    for row, rollout in zip(rows, subject.engine.rollout(rows, horizon), strict=True):
-        ids, (start, stop) = row.prompt + tuple(rollout.tokens), row.span(write)
-        resid = _every_position(
-            subject, Row(row.prompt, row.writes, tuple(rollout.tokens)), Site("resid", target.layer)
-        )
-        lines.append(
-            _line(subject, "cos θ", ids, alignment(resid, subject.vector(target), subject.engine.lens.centred).tolist())
-        )
-        lines.append(_line(subject, "dosed", ids, [0.5 * (start <= i < stop) for i in range(len(ids))]))
-    return TokenView(f"The residual's cosine with {target}, and the positions that were dosed", lines, 1.0)
+def _dosed_replies(subject: Subject, dose: Dose | Pin, text: Behavior | Prompts, horizon: int) -> TokenView:
+    if isinstance(text, Behavior):
+        prompts = subject.encode(text.prompts[:1], horizon, text.system)
+    else:
+        prompts = subject.encode(as_prompts(text), horizon)
+    edit = subject.edit(dose)
+    rows = [Row(ids, (edit,)) for ids in prompts]
+    lines = []
+    for row, reply in zip(rows, subject.engine.generate(rows, horizon), strict=True):
+        ids = row.prompt + reply.tokens
+        resid = _at_every_position(subject, replace(row, opening=reply.tokens), Site("resid", dose.target.layer))
+        cosines = alignment(resid, subject.vector(dose.target), subject.engine.sizes.centred)
+        start, stop = row.span(edit)
+        lines.append(_line_of_ids(subject, "cos θ", ids, cosines.tolist()))
+        lines.append(_line_of_ids(subject, "dosed", ids, [0.5 if start <= i < stop else 0.0 for i in range(len(ids))]))
+    return TokenView(f"The residual's cosine with {dose.target}, and the positions that were dosed", lines, 1.0)
 
 
 def with_states(rows: pd.DataFrame) -> pd.DataFrame:
     """A sweep's rows, each with its `nominal` cosine and its `state` in a word."""
-    states = [
-        "not finite" if pd.isna(coherent) else "collapsed" if not coherent else "controlled" if hit else "inert"
-        for hit, coherent in zip(rows.hit.fillna(False), rows.coherent, strict=True)
-    ]
+    fits = {
+        "not finite": rows.stop == StopReason.NON_FINITE,
+        "not gated": rows.coherent.isna(),
+        "collapsed": ~rows.coherent.fillna(True),
+        "controlled": controlled(rows),
+    }
+    states = np.select([flags.to_numpy(bool) for flags in fits.values()], list(fits), default="inert")
     return rows.assign(state=states, nominal=drive(rows.g))
 
 
-def _ladder(result: Sweep | Windows, target: Any, prompt: Any) -> TokenView:
+def _ladder(result: Sweep | Windows, target: TargetLike | None, prompt: object) -> TokenView:
     sweep = result if isinstance(result, Sweep) else result.sweep
-    name, prompts = chosen(result.to_frame().target, target)[0], sweep.meta["behavior"]["prompts"]
-    if prompt is not None and prompt not in prompts:
+    name = chosen(result.to_frame().target, target)[0]
+    prompts = sweep.settings.behavior.prompts or []
+    number = next((i for i, own in enumerate(prompts) if prompt is None or own == prompt), None)
+    if number is None:
         raise ValueError(f"This sweep has no prompt {prompt!r}. Its first is {prompts[0]!r}.")
-    number = 0 if prompt is None else prompts.index(prompt)
-    table, shade = sweep.to_frame(), {"controlled": 0.6, "collapsed": -0.6}
+    table = sweep.to_frame()
     rows = pd.concat([sweep.tables["baseline"], table[(table.target == name) & (table.g != 0)]])
+    shades = {"controlled": 0.6, "collapsed": -0.6}
     lines = [
-        (
-            f"cos θ {row.nominal:+.2f}, {row.state}",
-            *_split(row.reply, row.cuts, [shade.get(row.state, 0.0)] * len(row.cuts)),
+        _line(
+            f"cos θ {row.nominal:+.2f}, {row.state}", row.reply, row.cuts, [shades.get(row.state, 0.0)] * len(row.cuts)
         )
         for row in with_states(rows[rows.prompt_index == number].sort_values("g")).itertuples()
     ]

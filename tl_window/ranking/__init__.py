@@ -1,4 +1,4 @@
-"""Ways to rank neurons, and the causal test of each ranking."""
+"""Ways to rank features, and the causal test of each ranking."""
 
 from tl_window.ranking import rankers
 

@@ -1,28 +1,28 @@
 """The race: each ranker's best picks get the same causal test."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.checks import check_count
-from tl_window.core.doses import Neuron
 from tl_window.core.stats import wilson
+from tl_window.core.targets import Targets
 from tl_window.measure.search import find_windows
-from tl_window.measure.verdicts import Verdict, Windows
+from tl_window.measure.verdicts import Verdict
+from tl_window.measure.window_tables import Windows
 from tl_window.model.subject import Subject
-from tl_window.ranking.rankers import DEFAULT_RACE, POOLED, RANKERS, causal_filter, pool_of, split_prompts
-from tl_window.ranking.scores import Scores, blank_grid, grid_of, ranked
+from tl_window.ranking.entrants import Rankers, entrants_of, run_ranker
+from tl_window.ranking.needs import needs_of
+from tl_window.ranking.pools import Pool, pool_of, split_prompts
+from tl_window.ranking.scores import Scores
 from tl_window.storage.result import Result
 
 
-class Comparison(Result):
+class Comparison(Result, kind="Comparison"):
     """A row per ranker. Of its `picked` neurons, `controllers` have an open window and `known` are among those
     you named. `best_rate` is the highest peak, and `pairs` counts neuron–prompt successes at each neuron's peak
     dose. `inert` and `collapse_prone` are shares of the picks. `forward`, `backward` and `rollouts` count the
@@ -45,7 +45,12 @@ class Comparison(Result):
     )
 
     def summary(self) -> str:
-        return f"each ranker's top {self.meta['k']}, tested on {len(self.meta['behavior']['prompts'])} prompts"
+        return f"each ranker's top {self.k}, tested on {len(self.settings.behavior.prompts or [])} prompts"
+
+    @property
+    def k(self) -> int:
+        """How many picks each ranker had."""
+        return self.settings.detail("k", int)
 
     @property
     def funnel(self) -> pd.DataFrame:
@@ -53,35 +58,14 @@ class Comparison(Result):
         return self.tables["funnel"]
 
 
-def _entrants(rankers: Any) -> dict[str, Callable[..., Any]]:
-    if rankers is None or isinstance(rankers, str) or callable(rankers):
-        rankers = {None: DEFAULT_RACE, "all": RANKERS}.get(rankers, [rankers])
-    if not isinstance(rankers, Mapping):
-        names = [r if isinstance(r, str) else getattr(getattr(r, "func", r), "__name__", "ranker") for r in rankers]
-        rankers = {
-            f"{n} {i + 1}" if names.count(n) > 1 else n: r for i, (n, r) in enumerate(zip(names, rankers, strict=True))
-        }
-    unknown = [ranker for ranker in rankers.values() if not callable(ranker) and ranker not in RANKERS]
-    if unknown or not rankers:
-        raise ValueError(f"Cannot race the rankers {unknown}. Choose from {', '.join(RANKERS)}, or pass a function.")
-    return {name: ranker if callable(ranker) else RANKERS[ranker] for name, ranker in rankers.items()}
-
-
-def _as_scores(subject: Subject, ranking: Any) -> Scores:
-    if isinstance(ranking, Scores):
-        return ranking
-    if isinstance(ranking, torch.Tensor | np.ndarray):
-        if ranking.shape != blank_grid(subject).shape:
-            raise ValueError(f"It gave scores of shape {list(ranking.shape)}, not {list(blank_grid(subject).shape)}.")
-        grid = torch.as_tensor(ranking)
-    else:
-        neurons = [target for target in subject.targets(ranking) if isinstance(target, Neuron)]
-        grid = grid_of(subject, {neuron: len(neurons) - i for i, neuron in enumerate(neurons)})
-    return ranked({"own": grid}, {"ranker": "a ranker of your own"})
-
-
 def compare(
-    subject: Subject, behavior: Behavior, k: int = 20, rankers: Any = None, known: object = None, *, pool: Any = None
+    subject: Subject,
+    behavior: Behavior,
+    k: int = 20,
+    rankers: Rankers = None,
+    known: Targets | None = None,
+    *,
+    pool: Pool = None,
 ) -> Comparison:
     """Dose each ranker's top `k` neurons on both signs, and count those that control the behaviour.
 
@@ -91,68 +75,61 @@ def compare(
     filter takes the screen's top 2k (at least 8) and the others its top 64.
     """
     check_count("k", k)
-    behavior.need("detect")
-    entrants = _entrants(rankers)
-    named = [str(target) for target in subject.targets(known)] if known else []
-    pool = pool if pool is None else pool_of(subject, behavior, pool)
+    behavior.need_detector()
+    entrants = entrants_of(rankers)
+    known_names = [str(target) for target in subject.targets(known)] if known else []
+    given_pool = None if pool is None else pool_of(subject, behavior, pool)
     tested = behavior
-    if causal_filter in entrants.values():
-        with suppress(ValueError):  # the filter gives this reason itself when its turn comes
-            tested = behavior.but(prompts=split_prompts(behavior)[1])
+    if any(needs_of(ranker).selection_prompts for ranker in entrants.values()):
+        with suppress(ValueError):  # such a ranker gives this reason itself when its turn comes
+            tested = behavior.but(prompts=split_prompts(behavior).test)
 
-    rows, rankings = [], {}
+    rankings: dict[str, Scores] = {}
+    reasons: dict[str, str] = {}
+    costs = []
     for name, ranker in entrants.items():
-        if ranker in POOLED:
-            own_pool = max(2 * k, 8) if ranker is causal_filter else None
-            ranker = partial(ranker, pool=pool or own_pool)
-        before, began, reason = dict(subject.engine.passes), time.perf_counter(), ""
+        passes_before, began = subject.engine.passes.copy(), time.perf_counter()
         try:
-            rankings[name] = _as_scores(subject, ranker(subject, behavior))
+            rankings[name] = run_ranker(ranker, subject, behavior, k, given_pool)
         except ValueError as error:
-            reason = str(error)
-        forward, backward, rollouts = (count - before[kind] for kind, count in subject.engine.passes.items())
-        cost = {"forward": forward, "backward": backward, "rollouts": rollouts, "seconds": time.perf_counter() - began}
-        rows.append({"ranker": name, **cost, "reason": reason})
-
-    union = list(dict.fromkeys(neuron for scores in rankings.values() for neuron in scores.top(k)))
+            reasons[name] = str(error)
+        passes = subject.engine.passes - passes_before
+        costs.append((passes["forward"], passes["backward"], passes["rollout"], time.perf_counter() - began))
     if not rankings:
-        raise ValueError(" ".join(["No ranker could run.", *dict.fromkeys(str(row["reason"]) for row in rows)]))
-    found = find_windows(subject, union or subject.random_neurons(1, 0), tested)
-    picks = _picks(rankings, k, found, tested.expected_trigger)
-    tallies = [
-        _tally(picks[picks.ranker == name], named, len(tested.prompts), subject) if name in rankings else {}
-        for name in entrants
-    ]
-    table = pd.concat(
-        [pd.DataFrame(rows).ranker, pd.DataFrame(tallies), pd.DataFrame(rows).drop(columns="ranker")], axis=1
-    )
-    table = table.astype(dict.fromkeys(["picked", "controllers", "known", "pairs", "pairs_of"], "Int64"))
-    controllers = list(dict.fromkeys([*found.ranked().controllers, *named]))
-    places = [
-        (name, *pair, len(s))
-        for name, s in rankings.items()
-        for pair in zip(controllers, s.ranks(controllers), strict=True)
+        raise ValueError(" ".join(["No ranker could run.", *dict.fromkeys(reasons.values())]))
+
+    everyones_picks = list(dict.fromkeys(neuron for scores in rankings.values() for neuron in scores.top(k)))
+    # Where every ranker came back empty, any neuron gives the tables their columns.
+    found = find_windows(subject, everyones_picks or subject.random_neurons(1, seed=0), tested).ranked()
+    picks = _picks(rankings, k, found)
+    tallies = [_tally(picks[picks.ranker == name], known_names, found) if name in rankings else {} for name in entrants]
+    columns = [
+        pd.DataFrame({"ranker": list(entrants)}),
+        pd.DataFrame(tallies).astype(dict.fromkeys(["picked", "controllers", "known", "pairs", "pairs_of"], "Int64")),
+        pd.DataFrame(costs, columns=["forward", "backward", "rollouts", "seconds"]),
+        pd.DataFrame({"reason": [reasons.get(name, "") for name in entrants]}),
     ]
     return Comparison(
-        table,
-        found.meta | {"call": "compare", "k": k, "known": named},
+        pd.concat(columns, axis=1),
+        found.settings.for_call("compare", k=k, known=known_names),
         picks=picks,
-        ranks=pd.DataFrame(places, columns=["ranker", "target", "rank", "of"]),
+        ranks=_ranks(rankings, list(dict.fromkeys(found.controllers + known_names))),
         funnel=picks.groupby(["ranker", "outcome"], sort=False).size().reset_index(name="neurons"),
-        windows=found.ranked().to_frame(),
+        windows=found.to_frame(),
     )
 
 
-def _picks(rankings: Mapping[str, Scores], k: int, found: Windows, expected_trigger: float) -> pd.DataFrame:
+def _picks(rankings: Mapping[str, Scores], k: int, found: Windows) -> pd.DataFrame:
     """Each ranker's picks, with what the window made of them."""
-    branches, best = found.to_frame(), found.best()
-    lowest = branches.groupby("target").ceiling.min().reindex(best.index)
+    best = found.best()
+    lowest_ceiling = found.to_frame().groupby("target").ceiling.min().reindex(best.index)
+    collapses_early = lowest_ceiling < found.settings.behavior.expected_trigger
     best["inert"] = best.peak <= best.baseline
-    best["collapse_prone"] = (lowest < expected_trigger) & (best.verdict != Verdict.OPEN)
+    best["collapse_prone"] = collapses_early & (best.verdict != Verdict.OPEN)
     closed = best.verdict.isin([Verdict.DECOUPLED, Verdict.GEOMETRIC])
-    best["outcome"] = best.verdict.mask(closed & best.inert, "inert").mask(
-        closed & best.collapse_prone, "collapse-prone"
-    )
+    best["outcome"] = best.verdict
+    best.loc[closed & best.inert, "outcome"] = "inert"
+    best.loc[closed & best.collapse_prone, "outcome"] = "collapse-prone"
     best["leverage"] = 1 / best.budget
     tops = [
         scores.to_frame().head(k)[["rank", "target", "score"]].assign(ranker=name) for name, scores in rankings.items()
@@ -160,21 +137,36 @@ def _picks(rankings: Mapping[str, Scores], k: int, found: Windows, expected_trig
     return pd.concat(tops).join(best[["sign", "outcome", "peak", "leverage", "inert", "collapse_prone"]], on="target")
 
 
-def _tally(picks: pd.DataFrame, known: Iterable[str], prompts: int, subject: Subject) -> dict[str, Any]:
-    n, hits = len(picks), (picks.peak * prompts).round().astype(int)
+def _ranks(rankings: Mapping[str, Scores], controllers: Sequence[str]) -> pd.DataFrame:
+    """Where each ranker puts each controller."""
+    rows = [
+        (name, controller, rank, len(scores))
+        for name, scores in rankings.items()
+        for controller, rank in zip(controllers, scores.ranks(controllers), strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["ranker", "target", "rank", "of"])
+
+
+def _tally(picks: pd.DataFrame, known: Sequence[str], found: Windows) -> dict[str, float | None]:
+    """One ranker's counts, and its shares with their intervals."""
+    n_picks, n_prompts = len(picks), len(found.tables["baseline"])
+    hits = (picks.peak * n_prompts).round().astype(int)
     controllers = int((picks.outcome == Verdict.OPEN).sum())
     row = {
-        "picked": n, "controllers": controllers, "known": picks.target.isin(known).sum() if known else None,
-        "pairs": hits.sum(), "pairs_of": n * prompts,
-    }  # fmt: skip
+        "picked": n_picks,
+        "controllers": controllers,
+        "known": picks.target.isin(known).sum() if known else None,
+        "pairs": hits.sum(),
+        "pairs_of": n_picks * n_prompts,
+    }
     shares = {
-        "controller_rate": (controllers, n),
-        "best_rate": (max(hits, default=0), prompts * bool(n)),
-        "pair_rate": (hits.sum(), n * prompts),
-        "inert": (picks.inert.sum(), n),
-        "collapse_prone": (picks.collapse_prone.sum(), n),
+        "controller_rate": (controllers, n_picks),
+        "best_rate": (hits.max(), n_prompts) if n_picks else (0, 0),
+        "pair_rate": (hits.sum(), n_picks * n_prompts),
+        "inert": (picks.inert.sum(), n_picks),
+        "collapse_prone": (picks.collapse_prone.sum(), n_picks),
     }
     for name, (count, trials) in shares.items():
-        low, high = wilson(count, trials, subject.criteria.confidence)
+        low, high = wilson(count, trials, found.settings.criteria.confidence)
         row |= {name: count / trials if trials else np.nan, f"{name}_low": float(low), f"{name}_high": float(high)}
     return row

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,103 +12,139 @@ from torch import Tensor
 from tl_window.behaviors.behavior import Behavior, Margin
 from tl_window.core.doses import Dose
 from tl_window.core.prompts import Prompt, text_of
+from tl_window.core.replies import Tokens
 from tl_window.core.stats import Floats
-from tl_window.engine.rows import Row, Write
+from tl_window.core.targets import Target
+from tl_window.engine import Edit, ForcedBatch, Readout, Row
 from tl_window.model.subject import Subject
 
-Tokens = tuple[int, ...]
+
+class Answer(NamedTuple):
+    """The alternative numbered `number` on the target's `side` (0) or the default's (1)."""
+
+    tokens: Tokens
+    side: int
+    number: int
+
+
+class AnswerToken(NamedTuple):
+    """What one read counts toward: `weight` times the log-probability of `token` is a term of an answer's."""
+
+    token: int
+    side: int
+    number: int
+    weight: float
 
 
 @dataclass(frozen=True)
-class Question:
-    """The rows that give one prompt's margin. Each read belongs to an answer: (token, side, answer, weight)."""
+class MarginRows:
+    """The rows that give one prompt's margin, and the token to look up at each of their reads."""
 
     rows: tuple[Row, ...]
-    reads: tuple[tuple[int, int, int, float], ...]
+    reads: tuple[AnswerToken, ...]
 
-    def under(self, writes: tuple[Write, ...]) -> "Question":
-        return Question(tuple(replace(row, writes=writes) for row in self.rows), self.reads)
+    def under(self, edits: tuple[Edit, ...]) -> "MarginRows":
+        return MarginRows(tuple(replace(row, edits=edits) for row in self.rows), self.reads)
 
 
-def _answers(subject: Subject, margin: Margin, prompt: Prompt) -> list[list[Tokens]]:
-    """The target's answers and the default's, as tokens."""
+def margin_rows(
+    subject: Subject, behavior: Behavior, *, first_token: bool = False, after: Sequence[Tokens] | None = None
+) -> list[MarginRows]:
+    """The rows for each prompt. `after` forces some reply tokens on each, and reads the margin after them."""
+    margin = behavior.need_margin()
+    if first_token:
+        margin = replace(margin, first_token=True)
+    found = []
+    for prompt, before in zip(behavior.prompts, after or [()] * len(behavior.prompts), strict=True):
+        answers = _answers(subject, margin, prompt)
+        longest = max(len(answer.tokens) for answer in answers)
+        (ids,) = subject.encode([prompt], len(before) + longest, behavior.system)
+        rows, reads = [], []
+        for opening, served in _by_shared_opening(answers).items():
+            steps = [len(before) + step for answer in served for step in range(len(answer.tokens))]
+            rows.append(Row(ids, opening=before + opening, reads=tuple(steps)))
+            for answer in served:
+                weight = 1 / len(answer.tokens) if margin.normalize else 1.0
+                reads += [AnswerToken(token, answer.side, answer.number, weight) for token in answer.tokens]
+        found.append(MarginRows(tuple(rows), tuple(reads)))
+    return found
+
+
+def _answers(subject: Subject, margin: Margin, prompt: Prompt) -> list[Answer]:
     texts = margin.answers(prompt)
-    sides = [
-        {subject.engine.codec.encode(text)[: 1 if margin.first_token else None] for text in side} for side in texts
-    ]
-    if not all(sides) or any(() in side for side in sides):
+    length = 1 if margin.first_token else None
+    target, default = ({subject.engine.tokenizer.encode(text)[:length] for text in side} for side in texts)
+    if not (target and default) or () in target | default:
         raise ValueError(
             f"The margin's strings {texts} tokenise to nothing. Give each side at least one non-empty string."
         )
     if margin.first_token:
-        sides = [sides[0] - sides[1], sides[1] - sides[0]]
-    if not all(sides) or sides[0] == sides[1]:
+        target, default = target - default, default - target
+    if not (target and default) or target == default:
         raise ValueError(
             f"For {text_of(prompt)[:40]!r}, the margin's strings {texts} have the same "
             f"{'first token' if margin.first_token else 'tokens'}. Choose strings that differ there."
         )
-    # An answer that continues another is already counted in that one's probability.
-    return [sorted(a for a in side if not any(a[:n] in side for n in range(len(a)))) for side in sides]
+    answers = []
+    for side, alternatives in enumerate((target, default)):
+        # An answer that continues another is already counted in that one's probability.
+        shortest = [own for own in alternatives if not any(own[:n] in alternatives for n in range(len(own)))]
+        answers += [Answer(tokens, side, number) for number, tokens in enumerate(sorted(shortest))]
+    return answers
 
 
-def questions(
-    subject: Subject, behavior: Behavior, *, first_token: bool = False, after: Sequence[Tokens] | None = None
-) -> list[Question]:
-    """A question for each prompt. `after` forces some reply tokens on each, and reads the margin after them."""
-    margin: Margin = behavior.need("margin")
-    margin = replace(margin, first_token=True) if first_token else margin
-    found = []
-    for prompt, before in zip(behavior.prompts, after or [()] * len(behavior.prompts), strict=True):
-        answers = [
-            (a, side, i) for side, group in enumerate(_answers(subject, margin, prompt)) for i, a in enumerate(group)
-        ]
-        (ids,) = subject.encode([prompt], len(before) + max(len(a) for a, _, _ in answers), behavior.system)
-        hosts: dict[Tokens, list[tuple[Tokens, int, int]]] = {}  # one row serves every answer that it begins with
-        for answer in sorted(answers, key=lambda answer: -len(answer[0])):
-            fed = answer[0][:-1]
-            hosts.setdefault(next((host for host in hosts if host[: len(fed)] == fed), fed), []).append(answer)
-        rows = [
-            Row(ids, (), before + host, tuple(len(before) + step for a, _, _ in served for step in range(len(a))))
-            for host, served in hosts.items()
-        ]
-        reads = [
-            (token, side, i, 1 / len(a) if margin.normalize else 1.0)
-            for served in hosts.values()
-            for a, side, i in served
-            for token in a
-        ]
-        found.append(Question(tuple(rows), tuple(reads)))
-    return found
+def _by_shared_opening(answers: Sequence[Answer]) -> dict[Tokens, list[Answer]]:
+    """The tokens to force, each with the answers that it serves. An answer needs all but its last token forced."""
+    served: dict[Tokens, list[Answer]] = {}
+    for answer in sorted(answers, key=lambda answer: -len(answer.tokens)):
+        needed = answer.tokens[:-1]
+        opening = next((longer for longer in served if longer[: len(needed)] == needed), needed)
+        served.setdefault(opening, []).append(answer)
+    return served
 
 
-def margins(subject: Subject, asked: Sequence[Question]) -> Float[Tensor, "question"]:
-    """Each question's margin, in nats, from one batch."""
-    table = [(q, *read) for q, question in enumerate(asked) for read in question.reads]
-    number, tokens, side, answer, weight = zip(*table, strict=True)
-    logp = subject.engine.forward([row for question in asked for row in question.rows]).log_probs(tokens)
-    index = tuple(torch.tensor(x, device=logp.device) for x in (number, side, answer))
-    totals = logp.new_full((len(asked), 2, max(answer) + 1), -1e9).index_put(index, logp.new_zeros(()))
-    target, default = totals.index_put(index, logp * logp.new_tensor(weight), accumulate=True).logsumexp(-1).unbind(-1)
+def margins(readout: Readout, prompts: Sequence[MarginRows]) -> Float[Tensor, "prompt"]:
+    """Each prompt's margin, in nats, from the pass over their rows."""
+    reads = [read for prompt in prompts for read in prompt.reads]
+    log_probs = readout.log_probs([read.token for read in reads])
+    places = [(i, read.side, read.number) for i, prompt in enumerate(prompts) for read in prompt.reads]
+    index = torch.tensor(places, device=log_probs.device).unbind(-1)
+    terms = log_probs * log_probs.new_tensor([read.weight for read in reads])
+
+    no_answers = log_probs.new_full((len(prompts), 2, max(read.number for read in reads) + 1), -1e9)
+    by_answer = no_answers.index_put(index, log_probs.new_zeros(())).index_put(index, terms, accumulate=True)
+    target, default = by_answer.logsumexp(-1).unbind(-1)
     return target - default
 
 
-def dosed_margins(subject: Subject, asked: Sequence[Question], doses: Sequence[Sequence[Dose]]) -> Floats:
-    """The mean margin over the questions, under each set of doses."""
-    cases = [question.under(writes) for writes in map(subject.writes, doses) for question in asked]
-    work = torch.no_grad()(lambda part: margins(subject, cases[part]).tolist())
-    found = [
-        m for batch in subject.engine.batches([case.rows for case in cases], work, "reading margins") for m in batch
-    ]
-    return np.reshape(found, (len(doses), len(asked))).mean(1)
+def dosed_margins(subject: Subject, prompts: Sequence[MarginRows], doses: Sequence[Sequence[Dose]]) -> Floats:
+    """The mean margin over the prompts, under each set of doses."""
+    cases = [prompt.under(edits) for edits in map(subject.edits, doses) for prompt in prompts]
+
+    def read(batch: ForcedBatch) -> list[float]:
+        return margins(batch.run(), cases[batch.part]).tolist()
+
+    batches = subject.engine.teacher_force([case.rows for case in cases], read, "reading margins")
+    return np.reshape([margin for batch in batches for margin in batch], (len(doses), len(prompts))).mean(1)
+
+
+def finite_gains(subject: Subject, prompts: Sequence[MarginRows], targets: Sequence[Target], g: float) -> list[float]:
+    """The most that a dose of ±g raises the margin, in nats, with the sign of the dose that does."""
+    doses = [[subject.dose(target, sign * g)] for target in targets for sign in (1, -1)]
+    found = dosed_margins(subject, prompts, [[], *doses])
+    gains = np.nan_to_num(found[1:] - found[0]).clip(min=0)
+    plus, minus = gains[0::2], gains[1::2]
+    return np.where(plus >= minus, plus, -minus).tolist()
 
 
 def after_each_step(
     subject: Subject, behavior: Behavior, steps: int, doses: Sequence[Dose] = ()
-) -> list[list[Question]]:
-    """First-token questions after 0, 1, … tokens of the model's own reply under `doses`."""
-    behavior.need("margin")
-    rows = [Row(ids, subject.writes(doses)) for ids in subject.encode(behavior.prompts, steps, behavior.system)]
-    replies = [tuple(rollout.tokens) for rollout in subject.engine.rollout(rows, steps)]
+) -> list[list[MarginRows]]:
+    """The rows for the first-token margin after 0, 1, … tokens of the model's own reply under `doses`."""
+    behavior.need_margin()
+    rows = [Row(ids, subject.edits(doses)) for ids in subject.encode(behavior.prompts, steps, behavior.system)]
+    replies = subject.engine.generate(rows, steps)
     return [
-        questions(subject, behavior, first_token=True, after=[reply[:n] for reply in replies]) for n in range(steps)
+        margin_rows(subject, behavior, first_token=True, after=[reply.tokens[:step] for reply in replies])
+        for step in range(steps)
     ]

@@ -1,197 +1,187 @@
-"""Rankers. Each takes a subject and a behaviour, and gives `Scores`.
+"""Rankers. Each takes a subject and a behaviour, gives `Scores`, and declares its `Needs`.
 
 Those that cost a pass per neuron rank a `pool`: a list of neurons, or a number to take from the top of the screen.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
+import pandas as pd
 import torch
 
-from tl_window.behaviors.behavior import Behavior, detect_all
-from tl_window.core.doses import Dose, Neuron, neurons_only
-from tl_window.core.prompts import Prompt
+from tl_window.behaviors.behavior import Behavior
+from tl_window.core.prompts import Prompts
 from tl_window.measure.search import find_windows
 from tl_window.measure.verdicts import UNMEASURED, Verdict
+from tl_window.model.features import FeatureSet, FeatureValues, neurons_of
 from tl_window.model.subject import Subject
-from tl_window.ranking.attribution import derivatives
-from tl_window.ranking.margins import Question, after_each_step, dosed_margins, questions
-from tl_window.ranking.scores import Grid, Scores, grid_of, ranked
-from tl_window.ranking.screens import (
-    REPLY_TOKENS,
-    activation_gaps,
-    budget_grid,
-    contrast_rows,
-    projections,
-    readout_axes,
-    screen,
-)  # fmt: skip
+from tl_window.ranking.attribution import margin_derivatives
+from tl_window.ranking.contrasts import activation_gaps, contrast_rows, readout_axes
+from tl_window.ranking.margins import MarginRows, after_each_step, finite_gains, margin_rows
+from tl_window.ranking.needs import Needs
+from tl_window.ranking.pools import POOL_SIZE, Pool, pool_of, split_prompts
+from tl_window.ranking.scores import Scores, ranked
+from tl_window.ranking.screens import screen
 
-POOL = 64
-SMALL_MODEL = 1024  # with no more neurons than this, the default pool is all of them
 PROBE_DOSE = 0.4
-FEWEST_SELECTION_PROMPTS = 4
 
 
-def _scores(subject: Subject, behavior: Behavior, name: str, grid: Grid) -> Scores:
-    return ranked({name: grid}, subject.settings(behavior, ranker=name))
-
-
-def _alphas(subject: Subject, asked: Sequence[Question]) -> Grid:
-    layers = subject.layers(None)
-    return projections(subject, derivatives(subject, asked, layers)[1], layers)
-
-
-def _gaps(subject: Subject, behavior: Behavior) -> Grid:
-    return activation_gaps(subject, behavior, subject.layers(None), 0)["prompt"]
-
-
-def pool_of(subject: Subject, behavior: Behavior, pool: Any) -> list[Neuron]:
-    """The neurons that a `pool` argument stands for."""
-    counted = isinstance(pool, int) and pool > 0
-    if sum(subject.engine.lens.widths) <= SMALL_MODEL and (pool is None or (counted and behavior.contrast is None)):
-        return leverage(subject, behavior).top(SMALL_MODEL)
-    if pool is None or counted:
-        return screen(subject, behavior).top(pool or POOL)
-    given = pool if isinstance(pool, int | str | Neuron) else list(pool)
-    if not given:
-        raise ValueError("The pool is empty. Give some neurons, or how many to take from the screen.")
-    return neurons_only(
-        subject.targets(given), "A pool holds neurons only. For a direction's α and β, use tw.attribute."
-    )
-
-
+@Needs(contrast=True)
 def delta_a(subject: Subject, behavior: Behavior) -> Scores:
     """The paper's screen: |Δa| at the last prompt token, in raw activation."""
     return screen(subject, behavior, "paper")
 
 
+@Needs(contrast=True)
 def signed_score(subject: Subject, behavior: Behavior) -> Scores:
     """(v·readout)·Δa: how far a neuron's change in activation moves the residual along the final readout axis."""
-    axes = readout_axes(subject, contrast_rows(subject, behavior, REPLY_TOKENS))
-    along = projections(subject, (axes[-1] / axes[-1].norm()).expand_as(axes), subject.layers(None))
-    return _scores(subject, behavior, "(v·readout)·Δa", along * _gaps(subject, behavior))
+    neurons = neurons_of(subject)
+    axes = readout_axes(subject, contrast_rows(subject, behavior))
+    final_axis = axes[-1] / axes[-1].norm()
+    along_axis = neurons.projections(final_axis.expand_as(axes))
+    return _scores(neurons, behavior, "(v·readout)·Δa", along_axis * _delta_a(neurons, behavior))
 
 
+@Needs(margin=True)
 def gradient(subject: Subject, behavior: Behavior) -> Scores:
     """|α|: the margin's slope in nats per unit of raw dose."""
-    return _scores(subject, behavior, "α", _alphas(subject, questions(subject, behavior)))
+    neurons = neurons_of(subject)
+    return _scores(neurons, behavior, "α", _alpha(neurons, margin_rows(subject, behavior)))
 
 
+@Needs(margin=True)
 def budget_gradient(subject: Subject, behavior: Behavior) -> Scores:
     """|Bα|: the margin's slope in nats per budget."""
-    alphas = _alphas(subject, questions(subject, behavior))
-    return _scores(subject, behavior, "Bα", alphas * budget_grid(subject, subject.layers(None)))
+    neurons = neurons_of(subject)
+    return _scores(neurons, behavior, "Bα", neurons.budgets() * _alpha(neurons, margin_rows(subject, behavior)))
 
 
+@Needs(margin=True, contrast=True)
 def gradient_x_delta_a(subject: Subject, behavior: Behavior) -> Scores:
     """|α·Δa|: the first-order effect on the margin, in nats, of patching in the contrast's activation."""
-    return _scores(subject, behavior, "α·Δa", _gaps(subject, behavior) * _alphas(subject, questions(subject, behavior)))
+    neurons = neurons_of(subject)
+    alpha = _alpha(neurons, margin_rows(subject, behavior))
+    return _scores(neurons, behavior, "α·Δa", alpha * _delta_a(neurons, behavior))
 
 
+@Needs(margin=True)
 def rollout_gradient(subject: Subject, behavior: Behavior, steps: int = 8) -> Scores:
     """The first-token margin's α, summed over the first `steps` positions of the model's own undosed reply."""
+    neurons = neurons_of(subject)
     by_prompt = zip(*after_each_step(subject, behavior, steps), strict=True)
-    asked = [question for own in by_prompt for question in dict.fromkeys(own)]
-    return _scores(
-        subject, behavior, "Σα over the rollout", _alphas(subject, asked) * len(asked) / len(behavior.prompts)
-    )
+    # A reply that has ended gives the same rows at each later step, and they count once.
+    positions = [position for own in by_prompt for position in dict.fromkeys(own)]
+    total = _alpha(neurons, positions) * len(positions)
+    return _scores(neurons, behavior, "Σα over the rollout", total / len(behavior.prompts))
 
 
 def leverage(subject: Subject, behavior: Behavior) -> Scores:
     """1/B: how fast a raw dose turns the residual. It knows nothing of the behaviour."""
-    return _scores(subject, behavior, "1/B", 1 / budget_grid(subject, subject.layers(None)))
+    neurons = neurons_of(subject)
+    return _scores(neurons, behavior, "1/B", 1 / neurons.budgets())
 
 
 def random(subject: Subject, behavior: Behavior) -> Scores:
     """Chance, seeded by the criteria."""
-    budgets = budget_grid(subject, subject.layers(None))
-    draws = torch.randn(budgets.shape, generator=torch.Generator().manual_seed(subject.criteria.seed))
-    return _scores(subject, behavior, "chance", draws.where(budgets.isfinite(), torch.nan))
+    neurons = neurons_of(subject)
+    draws = torch.randn(len(neurons), generator=torch.Generator().manual_seed(subject.criteria.seed))
+    return _scores(neurons, behavior, "chance", draws.where(neurons.budgets().isfinite(), torch.nan))
 
 
-def curvature(subject: Subject, behavior: Behavior, pool: Any = None) -> Scores:
+@Needs(margin=True, pool=True)
+def curvature(subject: Subject, behavior: Behavior, pool: Pool = None) -> Scores:
     """|β| over a pool: the margin's curvature in nats per raw dose squared."""
-    asked, neurons = questions(subject, behavior), pool_of(subject, behavior, pool)
-    beta = derivatives(subject, asked, sorted({neuron.layer for neuron in neurons}), neurons)[2]
-    return _scores(subject, behavior, "β", grid_of(subject, dict(zip(neurons, beta.tolist(), strict=True))))
-
-
-def finite_gains(subject: Subject, asked: Sequence[Question], neurons: Sequence[Neuron], g: float) -> list[float]:
-    """The most that a dose of ±g raises the margin, in nats, with the sign of the dose that does."""
-    doses = [[Dose(neuron, sign * g, subject.mode_for(neuron))] for neuron in neurons for sign in (1, -1)]
-    found = dosed_margins(subject, asked, [[], *doses])
-    plus, minus = np.nan_to_num(found[1:] - found[0]).clip(min=0).reshape(-1, 2).T
-    return np.where(plus >= minus, plus, -minus).tolist()
-
-
-def _by_gain(subject: Subject, behavior: Behavior, name: str, asked: Sequence[Question], pool: Any, g: float) -> Scores:
+    prompts = margin_rows(subject, behavior)
     neurons = pool_of(subject, behavior, pool)
-    gains = dict(zip(neurons, finite_gains(subject, asked, neurons, g), strict=True))
-    return _scores(subject, behavior, name, grid_of(subject, gains))
+    beta = margin_derivatives(subject, prompts, sorted({neuron.layer for neuron in neurons}), neurons).curvature
+    return _scores_of_some(subject, behavior, "β", dict(zip(map(str, neurons), beta.tolist(), strict=True)))
 
 
-def probe(subject: Subject, behavior: Behavior, pool: Any = None, g: float = PROBE_DOSE) -> Scores:
+@Needs(margin=True, pool=True)
+def probe(subject: Subject, behavior: Behavior, pool: Pool = None, g: float = PROBE_DOSE) -> Scores:
     """Over a pool: the gain in the first-token margin, in nats, under a finite dose of ±g budgets."""
-    return _by_gain(subject, behavior, "first-token gain", questions(subject, behavior, first_token=True), pool, g)
+    return _by_gain(subject, behavior, "first-token gain", margin_rows(subject, behavior, first_token=True), pool, g)
 
 
-def integrated_gradients(subject: Subject, behavior: Behavior, pool: Any = None, g: float = PROBE_DOSE) -> Scores:
+@Needs(margin=True, pool=True)
+def integrated_gradients(subject: Subject, behavior: Behavior, pool: Pool = None, g: float = PROBE_DOSE) -> Scores:
     """Over a pool: ∫α dt from 0 to ±g budgets. Along one write that is exactly M(g) − M(0)."""
-    return _by_gain(subject, behavior, "∫α dt", questions(subject, behavior), pool, g)
+    return _by_gain(subject, behavior, "∫α dt", margin_rows(subject, behavior), pool, g)
 
 
-def split_prompts(behavior: Behavior) -> tuple[list[Prompt], list[Prompt]]:
-    """Prompts for the causal filter to select on, and other prompts to score it on.
+@Needs(pool=True, selection_prompts=True)
+def causal_filter(subject: Subject, behavior: Behavior, pool: Pool = 40, prompts: Prompts | None = None) -> Scores:
+    """The pool's neurons whose window is open on `prompts`, by peak and then by width.
 
-    It selects on the contrast prompts without the behaviour; failing those, on a third of the behaviour's own.
+    By default the prompts are the contrast prompts without the behaviour, or else a third of the behaviour's own.
     """
-    spare = [prompt for prompt in (behavior.contrast or ([], []))[1] if prompt not in behavior.prompts]
-    try:
-        detect_all(behavior.need("detect"), spare, [""] * len(spare))
-    except LookupError:  # a detector that knows only its own prompts
-        spare = []
-    if len(spare) >= FEWEST_SELECTION_PROMPTS:
-        return spare, behavior.prompts
-    selection = behavior.prompts[1::3]
-    scoring = [prompt for prompt in behavior.prompts if prompt not in selection]
-    if not (selection and scoring):
-        raise ValueError("The causal filter selects on some prompts and is scored on others. Give at least two.")
-    return selection, scoring
-
-
-def causal_filter(subject: Subject, behavior: Behavior, pool: Any = 40, prompts: Any = None) -> Scores:
-    """The pool's neurons whose window is open on `prompts` (by default, the first of `split_prompts`), by peak."""
-    selection = behavior.but(prompts=prompts or split_prompts(behavior)[0])
-    neurons = pool_of(subject, behavior, pool)
-    found = find_windows(subject, neurons, selection)
+    selection = behavior.but(prompts=split_prompts(behavior).selection if prompts is None else prompts)
+    found = find_windows(subject, pool_of(subject, behavior, pool), selection)
     best = found.best()
     if best.verdict.isin(UNMEASURED).all():
         raise ValueError(f"On the selection prompts there is {found.summary()}")
     kept = best[best.verdict == Verdict.OPEN]
-    scores = {
-        n: float(kept.sign[str(n)] * (kept.peak[str(n)] + kept.width[str(n)] / 1000))
-        for n in neurons
-        if str(n) in kept.index
-    }
-    return _scores(subject, behavior, "peak on the selection prompts", grid_of(subject, scores))
+    scores = _scores_of_some(subject, behavior, "peak on the selection prompts", (kept.sign * kept.peak).to_dict())
+    by_peak_and_width = scores.to_frame().set_index("target", drop=False).loc[kept.index]
+    return _renumbered(by_peak_and_width, scores, "peak on the selection prompts")
 
 
-def leverage_filter(subject: Subject, behavior: Behavior, pool: Any = POOL) -> Scores:
+@Needs(contrast=True, pool=True)
+def leverage_filter(subject: Subject, behavior: Behavior, pool: Pool = POOL_SIZE) -> Scores:
     """The causal filter's cheap form: the screen's ranking of a pool, without the half that has the highest 1/B."""
-    neurons, screened = (sorted(pool_of(subject, behavior, pool), key=subject.budget), screen(subject, behavior))
+    by_budget = sorted(pool_of(subject, behavior, pool), key=subject.budget)
+    kept = [str(neuron) for neuron in by_budget[len(by_budget) // 2 :]]
+    screened = screen(subject, behavior)
     table = screened.to_frame()
-    table = table[table.target.isin(map(str, neurons[len(neurons) // 2 :]))]
-    return Scores(table.assign(rank=range(1, len(table) + 1)), screened.meta | {"ranker": "Δa/B, low leverage only"})
+    return _renumbered(table[table.target.isin(kept)], screened, "Δa/B, low leverage only")
 
 
+# Every ranker that the race knows by name.
 RANKERS: dict[str, Callable[..., Scores]] = {
-    ranker.__name__: ranker
-    for ranker in (
-        gradient, curvature, delta_a, screen, causal_filter, signed_score, budget_gradient, gradient_x_delta_a,
-        rollout_gradient, integrated_gradients, probe, leverage_filter, leverage, random,
-    )
-}  # fmt: skip
-DEFAULT_RACE = tuple(RANKERS)[:5]
-POOLED = (curvature, probe, integrated_gradients, causal_filter, leverage_filter)
+    "gradient": gradient,
+    "curvature": curvature,
+    "delta_a": delta_a,
+    "screen": screen,
+    "causal_filter": causal_filter,
+    "signed_score": signed_score,
+    "budget_gradient": budget_gradient,
+    "gradient_x_delta_a": gradient_x_delta_a,
+    "rollout_gradient": rollout_gradient,
+    "integrated_gradients": integrated_gradients,
+    "probe": probe,
+    "leverage_filter": leverage_filter,
+    "leverage": leverage,
+    "random": random,
+}
+DEFAULT_RACE = ("gradient", "curvature", "delta_a", "screen", "causal_filter")
+
+
+def _scores(features: FeatureSet, behavior: Behavior, measure: str, values: FeatureValues) -> Scores:
+    """Rank by the size of one value for each feature. `measure` says what that is, for the result's heading."""
+    return ranked(features, {measure: values}, features.subject.settings("rank", behavior, ranker=measure))
+
+
+def _scores_of_some(subject: Subject, behavior: Behavior, measure: str, values: Mapping[str, float]) -> Scores:
+    """The same for a few neurons, by id. The others are left unranked."""
+    neurons = neurons_of(subject)
+    return _scores(neurons, behavior, measure, neurons.values_for(values))
+
+
+def _renumbered(rows: pd.DataFrame, source: Scores, measure: str) -> Scores:
+    """Some rows of a ranking, as a ranking in their own order."""
+    return Scores(rows.assign(rank=range(1, len(rows) + 1)), source.settings.with_details(ranker=measure))
+
+
+def _alpha(features: FeatureSet, prompts: Sequence[MarginRows]) -> FeatureValues:
+    return features.projections(margin_derivatives(features.subject, prompts, features.layers).gradient)
+
+
+def _delta_a(features: FeatureSet, behavior: Behavior) -> FeatureValues:
+    return activation_gaps(features, contrast_rows(features.subject, behavior, reply_tokens=0)).prompt
+
+
+def _by_gain(
+    subject: Subject, behavior: Behavior, measure: str, prompts: Sequence[MarginRows], pool: Pool, g: float
+) -> Scores:
+    neurons = pool_of(subject, behavior, pool)
+    gains = finite_gains(subject, prompts, neurons, g)
+    return _scores_of_some(subject, behavior, measure, dict(zip(map(str, neurons), gains, strict=True)))

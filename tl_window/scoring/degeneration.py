@@ -6,7 +6,8 @@ from statistics import fmean
 
 import regex
 
-WINDOW = 32
+from tl_window.core.criteria import Criteria
+
 BROKEN = "\ufffd"
 _IDEOGRAPH = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _UNSPACED = regex.compile(rf"[{_IDEOGRAPH}\p{{Thai}}\p{{Lao}}\p{{Khmer}}\p{{Myanmar}}]")
@@ -16,49 +17,42 @@ _WORD = regex.compile(
 )
 
 
-def repetition(text: str) -> float:
+def repetition(text: str, criteria: Criteria) -> float:
     """The share of word pairs that repeat one in the same window, averaged over windows; 1 for plain collapse.
 
     Windows keep the figure from growing with length, which is what makes a whole-text ratio fail long replies.
     """
     text = text.rstrip(BROKEN)  # the horizon may cut a character in two
     words = _WORD.findall(text)
-    blank = not words or sum(map(str.isspace, text)) > max(16, 0.75 * len(text))
-    if blank or text.count(BROKEN) > 0.03 * len(words) or _ends_in_loop(text) or _says_nothing_new(words):
+    spaces = sum(map(str.isspace, text))
+    is_blank = not words or spaces > max(criteria.blank_characters, criteria.blank_share * len(text))
+    is_broken = text.count(BROKEN) > criteria.broken_share * len(words)
+    if is_blank or is_broken or _ends_in_loop(text, criteria) or _says_nothing_new(words, criteria):
         return 1.0
-    pairs = list(pairwise(words))
-    last = max(len(pairs) - WINDOW, 0)
-    windows = [pairs[start : start + WINDOW] for start in (*range(0, last, WINDOW // 2), last)]
-    return fmean((len(window) - len(set(window))) / max(len(window), 8) for window in windows)
+    pairs, size = list(pairwise(words)), criteria.text_window
+    last_start = max(len(pairs) - size, 0)
+    windows = [pairs[start : start + size] for start in (*range(0, last_start, size // 2), last_start)]
+    return fmean((len(window) - len(set(window))) / max(len(window), criteria.shortest_text) for window in windows)
 
 
-def _ends_in_loop(text: str) -> bool:
+def _ends_in_loop(text: str, criteria: Criteria) -> bool:
     """Greedy decoding rarely leaves a loop, so look at the end: three turns of a short one, or two of a long one."""
     data = text.encode(errors="replace")[-4096:]
-    spans = ((period, max(16, period * (3 if period < 40 else 2))) for period in range(1, len(data) // 2 + 1))
-    return any(span <= len(data) and data[-span:-period] == data[period - span :] for period, span in spans)
-
-
-def _says_nothing_new(words: Sequence[str]) -> bool:
-    """A loop with a counter in it never repeats exactly, but nearly all of its last word pairs are old."""
-    pairs = list(pairwise("0" if word.isdigit() else word for word in words))
-    lettered = [pair for pair in pairs[-2 * WINDOW :] if any(word[0].isalpha() for word in pair)]
-    new = set(pairs[-2 * WINDOW :]) - set(pairs[: -2 * WINDOW])
-    return len(lettered) >= WINDOW and len(pairs) > 2 * WINDOW and len(new) <= 2
-
-
-def is_stuck(horizon: int, tokens: list[int]) -> bool:
-    """Whether a reply in progress has plainly collapsed: a third of its horizon is spent in one loop."""
-    least = max(10, horizon // 3)
-    for period in range(1, len(tokens) // 3 + 1):
-        span = max(least, 3 * period)
-        if (
-            span <= len(tokens)
-            and tokens[-1] == tokens[-1 - period]
-            and tokens[-span:-period] == tokens[period - span :]
-        ):
+    for period in range(1, len(data) // 2 + 1):
+        turns = 3 if period < criteria.long_loop_bytes else 2
+        span = max(criteria.loop_bytes, turns * period)
+        if span <= len(data) and data[-span:-period] == data[period - span :]:
             return True
     return False
+
+
+def _says_nothing_new(words: Sequence[str], criteria: Criteria) -> bool:
+    """A loop with a counter in it never repeats exactly, but nearly all of its last word pairs are old."""
+    pairs = list(pairwise("0" if word.isdigit() else word for word in words))
+    earlier, recent = pairs[: -2 * criteria.text_window], pairs[-2 * criteria.text_window :]
+    lettered = [pair for pair in recent if any(word[0].isalpha() for word in pair)]
+    is_prose = len(lettered) >= criteria.text_window
+    return is_prose and len(earlier) > 0 and len(set(recent) - set(earlier)) <= criteria.stale_pairs
 
 
 def diversity(text: str) -> float:
@@ -66,4 +60,6 @@ def diversity(text: str) -> float:
     characters = "".join(text.split())
     unspaced = 2 * len(_UNSPACED.findall(characters)) > len(characters)
     items = list(characters) if unspaced else list(pairwise(text.split()))
-    return len(set(items)) / len(items) if items else float(bool(characters))
+    if not items:
+        return 1.0 if characters else 0.0
+    return len(set(items)) / len(items)

@@ -1,29 +1,92 @@
 """The coherence gate: is a reply still text, whatever it says?"""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
-import numpy as np
 import torch
 
+from tl_window.behaviors.functions import ReplyTest, name_of
 from tl_window.core.criteria import Criteria
-from tl_window.core.prompts import Prompt, as_prompts
-from tl_window.engine.rows import Known, Row
+from tl_window.core.prompts import Prompt, Prompts, as_prompts
+from tl_window.core.replies import Reply, StopReason, Tokens
+from tl_window.core.stats import Floats
+from tl_window.engine import ForcedBatch, Row
 from tl_window.model.subject import Subject
-from tl_window.scoring.degeneration import WINDOW, diversity, repetition
+from tl_window.scoring.degeneration import diversity, repetition
+from tl_window.scoring.scorer import Scorer, key_of
 
-Gate = str | Callable[..., Any]
-Pair = tuple[tuple[int, ...], str]  # a prompt's ids, and a reply
+Gate = Literal["default", "paper"] | ReplyTest
+# Raise this with any change to what the two shipped gates say, so that folders do not keep their old verdicts.
+GATE_VERSION = 1
 
 
-def check_gate(gate: object) -> None:
-    if not callable(gate) and gate not in ("default", "paper"):
-        raise ValueError(f'There is no gate {gate!r}. Choose "default", "paper", or a function gate(prompt, reply).')
+class DefaultGate(Scorer[bool]):
+    """Adds two signs of collapse: how much the text repeats, and how much it surprises the undosed model."""
+
+    name = "default"
+    needs_model = True
+
+    def __init__(self, subject: Subject, system: str | None) -> None:
+        self._subject = subject
+        self._system = system
+        self.key = f"default gate {GATE_VERSION} {subject.criteria}"
+
+    def score(self, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> list[bool]:
+        criteria = self._subject.criteria
+        totals = [repetition(reply.text, criteria) / criteria.max_repetition for reply in replies]
+        in_doubt = [i for i, reply in enumerate(replies) if totals[i] <= 1 and reply.stop != StopReason.COLLAPSE]
+        ids = self._subject.encode([prompts[i] for i in in_doubt], system=self._system)
+        surprises = surprise(self._subject, ids, [replies[i] for i in in_doubt])
+        passed = {
+            i for i, nats in zip(in_doubt, surprises, strict=True) if totals[i] + nats / criteria.max_surprise <= 1
+        }
+        return [i in passed for i in range(len(replies))]
+
+
+class PaperGate(Scorer[bool]):
+    """The paper's floor on diversity."""
+
+    name = "paper"
+
+    def __init__(self, criteria: Criteria) -> None:
+        self._floor = criteria.paper_floor
+        self.key = f"paper gate {GATE_VERSION} {self._floor}"
+
+    def score(self, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> list[bool]:
+        return [diversity(reply.text) >= self._floor for reply in replies]
+
+
+class OwnGate(Scorer[bool]):
+    """A user's function `gate(prompt, reply)`."""
+
+    def __init__(self, gate: ReplyTest) -> None:
+        self._gate = gate
+        self.name = name_of(gate)
+        self.key = key_of("gate", gate)
+
+    def score(self, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> list[bool]:
+        return [bool(self._gate(prompt, reply.text)) for prompt, reply in zip(prompts, replies, strict=True)]
+
+
+def gate_without_model(gate: Gate, criteria: Criteria) -> Scorer[bool]:
+    """The scorer for a gate that reads the text alone."""
+    if callable(gate):
+        return OwnGate(gate)
+    if gate == "paper":
+        return PaperGate(criteria)
+    if gate == "default":
+        raise ValueError("The default gate needs the model. Use tw.coherent(subject, prompts, replies).")
+    raise ValueError(f'There is no gate {gate!r}. Choose "default", "paper", or a function gate(prompt, reply).')
+
+
+def gate_for(gate: Gate, subject: Subject, system: str | None) -> Scorer[bool]:
+    """The scorer for any gate."""
+    return DefaultGate(subject, system) if gate == "default" else gate_without_model(gate, subject.criteria)
 
 
 def coherent(
     subject: Subject,
-    prompts: object,
+    prompts: Prompts,
     replies: str | Sequence[str],
     gate: Gate = "default",
     *,
@@ -34,57 +97,38 @@ def coherent(
     The default gate adds two signs of collapse: how much the text repeats, and how much it surprises the
     undosed model. `"paper"` is the paper's diversity floor. A function `gate(prompt, reply)` is your own.
     """
-    check_gate(gate)
-    asked, replies = as_prompts(prompts), [replies] if isinstance(replies, str) else list(replies)
-    if len(asked) != len(replies):
-        raise ValueError(f"There are {len(asked)} prompts and {len(replies)} replies. Give one reply for each prompt.")
-    if gate != "default":
-        return by_text(gate, subject.criteria, asked, replies)
-    return by_model(subject, list(zip(subject.encode(asked, system=system), replies, strict=True)), {})
+    scorer = gate_for(gate, subject, system)
+    asked = as_prompts(prompts)
+    texts = [replies] if isinstance(replies, str) else list(replies)
+    if len(asked) != len(texts):
+        raise ValueError(f"There are {len(asked)} prompts and {len(texts)} replies. Give one reply for each prompt.")
+    return scorer.score(asked, [Reply(text) for text in texts])
 
 
-def by_text(gate: Gate, criteria: Criteria, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[bool]:
-    """The gates that need no model."""
-    if callable(gate):
-        return [bool(gate(prompt, reply)) for prompt, reply in zip(prompts, replies, strict=True)]
-    return [diversity(reply) >= criteria.paper_floor for reply in replies]
-
-
-def by_model(
-    subject: Subject, pairs: Sequence[Pair], verdicts: dict[Pair, bool], known: Mapping[Pair, Known] | None = None
-) -> list[bool]:
-    """The default gate. It adds to `verdicts`, so equal replies are judged once, and builds on what is `known`."""
-    criteria = subject.criteria
-    scores = {p: repetition(p[1]) / criteria.max_repetition for p in dict.fromkeys(pairs) if p not in verdicts}
-    undecided = sorted(pair for pair, score in scores.items() if score <= 1)  # sorted, so neighbours share prefixes
-    for pair, nats in zip(undecided, surprise(subject, undecided, known), strict=True):
-        scores[pair] += nats / criteria.max_surprise
-    verdicts.update((pair, score <= 1) for pair, score in scores.items())
-    return [verdicts[pair] for pair in pairs]
-
-
-def surprise(subject: Subject, pairs: Sequence[Pair], known: Mapping[Pair, Known] | None = None) -> list[float]:
+def surprise(subject: Subject, prompts: Sequence[Tokens], replies: Sequence[Reply]) -> list[float]:
     """The mean nats per token by which the undosed model prefers its own choice to each reply's.
 
     The model's own greedy text scores 0, so the scale starts from each model's undosed text, however sure or
     unsure of itself the model is. A switch of language or style costs once, and that much is forgiven.
     """
-    engine, free = subject.engine, subject.criteria.free_surprise
-    tokens = [engine.codec.encode(reply)[: engine.lens.context - len(prompt) + 1] for prompt, reply in pairs]
-    rows = [
-        Row(pair[0], opening=t, reads=tuple(range(len(t))), known=(known or {}).get(pair))
-        for pair, t in zip(pairs, tokens, strict=True)
-        if t
-    ]
+    engine, criteria = subject.engine, subject.criteria
+    rows = {}
+    # Sorted, so that neighbours in a batch share their prefixes.
+    for i in sorted(range(len(replies)), key=lambda i: (prompts[i], replies[i].text)):
+        room = engine.sizes.context - len(prompts[i]) + 1
+        if tokens := engine.tokenizer.encode(replies[i].text)[:room]:
+            rows[i] = Row(prompts[i], opening=tokens, reads=tuple(range(len(tokens))), undosed=replies[i].undosed)
 
-    def mean(nats: np.ndarray) -> float:
-        return max(float(nats.sum()) - free, 0) / max(len(nats), 8)
+    def mean(nats: Floats) -> float:
+        return max(float(nats.sum()) - criteria.free_surprise, 0) / max(len(nats), criteria.shortest_text)
 
-    def work(batch: Sequence[Row]) -> list[float]:
-        regret = engine.forward(batch).regret([token for row in batch for token in row.opening])
-        each = torch.nan_to_num(regret, free).clamp(max=free).cpu().split([len(row.opening) for row in batch])
+    def read(batch: ForcedBatch) -> list[float]:
+        regret = batch.run().regret([token for row in batch.rows for token in row.opening])
+        capped = torch.nan_to_num(regret, criteria.free_surprise).clamp(max=criteria.free_surprise).cpu()
+        by_reply = [nats.numpy() for nats in capped.split([len(row.opening) for row in batch.rows])]
         # The last window counts by itself: a long, good opening must not hide a scrambled end.
-        return [max(mean(nats.numpy()), mean(nats.numpy()[-WINDOW:])) for nats in each]
+        return [max(mean(nats), mean(nats[-criteria.text_window :])) for nats in by_reply]
 
-    found = (value for batch in engine.forced(rows, work, "judging coherence") for value in batch)
-    return [next(found) if t else 0.0 for t in tokens]
+    batches = engine.teacher_force([[row] for row in rows.values()], read, "judging coherence")
+    found = dict(zip(rows, [nats for batch in batches for nats in batch], strict=True))
+    return [found.get(i, 0.0) for i in range(len(replies))]

@@ -6,13 +6,15 @@ import os
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-FORMAT = 1
+from tl_window.core.settings import Json
+
+FORMAT = 2
 KEY = "tl_window"
 PathLike = str | os.PathLike[str]
 
@@ -43,28 +45,42 @@ def write_atomically(path: PathLike, data: bytes) -> None:
             draft.unlink()
 
 
-def encode(table: pd.DataFrame, header: Mapping[str, Any], others: Mapping[str, pd.DataFrame]) -> bytes:
-    """`table` as a Parquet file whose metadata holds `header` and the `others`."""
-    mixed = [
-        name
-        for name in table
-        if table[name].dtype == object and pd.api.types.infer_dtype(table[name], skipna=False) != "string"
-    ]
-    arrow = pa.Table.from_pandas(
-        table.assign(**{name: table[name].map(json.dumps) for name in mixed}), preserve_index=False
-    )
-    tables = {name: base64.b64encode(encode(other, {}, {})).decode() for name, other in others.items()}
+class Contents(NamedTuple):
+    """A file's main table, its JSON header, and its supporting tables."""
+
+    table: pd.DataFrame
+    header: Json
+    tables: dict[str, pd.DataFrame]
+
+
+def encode(table: pd.DataFrame, header: Json | None = None, tables: Mapping[str, pd.DataFrame] | None = None) -> bytes:
+    """`table` as a Parquet file whose metadata holds the `header` and the other `tables`."""
+    json_columns = [name for name in table if _needs_json(table[name])]
+    as_text = table.assign(**{name: table[name].map(json.dumps) for name in json_columns})
+    arrow = pa.Table.from_pandas(as_text, preserve_index=False)
+    others = {name: base64.b64encode(encode(other)).decode() for name, other in (tables or {}).items()}
+    metadata = {"format": FORMAT, **(header or {}), "json_columns": json_columns, "tables": others}
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, arrow.schema, compression="zstd", write_page_checksum=True) as writer:
         writer.write_table(arrow)
-        writer.add_key_value_metadata(
-            {KEY: json.dumps({"format": FORMAT, **header, "json_columns": mixed, "tables": tables})}
-        )
+        writer.add_key_value_metadata({KEY: json.dumps(metadata)})
     return sink.getvalue().to_pybytes()
 
 
-def decode(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any], dict[str, pd.DataFrame]]:
-    """The inverse of `encode`. `name` is what errors call the file."""
+def _needs_json(column: pd.Series) -> bool:
+    return column.dtype == object and pd.api.types.infer_dtype(column, skipna=False) != "string"
+
+
+def read_file(path: Path) -> Contents:
+    """What `encode` wrote to a file."""
+    return _decode(path.read_bytes(), str(path))
+
+
+def newer_format(version: int, name: str) -> ValueError:
+    return ValueError(f"{name} has format {version}; this tl_window reads up to {FORMAT}. Upgrade tl_window.")
+
+
+def _decode(data: bytes, name: str) -> Contents:
     try:
         file = pq.ParquetFile(
             pa.BufferReader(data), page_checksum_verification=True, thrift_string_size_limit=2**31 - 1
@@ -76,28 +92,8 @@ def decode(data: bytes, name: str) -> tuple[pd.DataFrame, dict[str, Any], dict[s
             f"{name} is cut short, damaged, or was not written by result.save. Copy or save it again."
         ) from error
     if header["format"] > FORMAT:
-        raise ValueError(
-            f"{name} has format {header['format']}; this tl_window reads up to {FORMAT}. Upgrade tl_window."
-        )
+        raise newer_format(header["format"], name)
     for column in header["json_columns"]:
         table[column] = pd.Series([json.loads(cell) for cell in table[column]], dtype=object)
-    return (table, header, {key: decode(base64.b64decode(text), name)[0] for key, text in header["tables"].items()})
-
-
-def as_csv(table: pd.DataFrame) -> bytes:
-    """CSV for spreadsheets: marked as UTF-8, with an apostrophe before text that they would run or convert."""
-
-    def inert(cell: Any) -> Any:
-        if isinstance(cell, list):
-            return json.dumps(cell, ensure_ascii=False)
-        return f"'{cell}" if isinstance(cell, str) and _looks_active(cell) else cell
-
-    text = {name: table[name].map(inert) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
-    return table.assign(**text).to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig")
-
-
-def _looks_active(text: str) -> bool:
-    """A formula, or digits that would turn into a number or a date."""
-    bare = text.strip()
-    numeric = any(map(str.isdigit, bare)) and set(bare) <= set("0123456789.,:/-%eE ")
-    return numeric or text[:1] in ("\t", "\r") or bare[:1] in ("=", "+", "-", "@")
+    tables = {key: _decode(base64.b64decode(text), name).table for key, text in header["tables"].items()}
+    return Contents(table, header, tables)

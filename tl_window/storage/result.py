@@ -1,45 +1,48 @@
 """What every measurement returns."""
 
 import html
-import json
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import ClassVar
 
-import numpy as np
 import pandas as pd
 
-from tl_window.storage.files import PathLike, as_csv, encode, write_atomically
+from tl_window.core.settings import Json, Settings, plain
+from tl_window.storage.files import PathLike, encode, write_atomically
+from tl_window.storage.spreadsheets import as_csv
 
 SHOWN_ROWS = 20
-KINDS: dict[str, type] = {}  # by the name that a saved file gives
-
-
-def plain(data: Any) -> Any:
-    """`data` as JSON would give it back."""
-
-    def convert(value: object) -> Any:
-        if isinstance(value, np.generic | np.ndarray):
-            return value.tolist()
-        raise TypeError(f"A {type(value).__name__} cannot be saved with a result.")
-
-    return json.loads(json.dumps(data, default=convert))
+KINDS: dict[str, type["Result"]] = {}
 
 
 class Result:
-    """A table, the settings that made it (`meta`), and any supporting `tables`. It holds no model."""
+    """A table, the `settings` that made it, and any supporting `tables`. It holds no model.
 
+    `meta` is the settings as they are saved. A subclass gives the `kind` by which its files name it, which must
+    never change: `class Sweep(Result, kind="Sweep")`.
+    """
+
+    saved_kind: ClassVar[str] = "Result"
     shown: ClassVar[tuple[str, ...]] = ()  # the columns of the short display; all of them if empty
+    unsaved: ClassVar[tuple[str, ...]] = ()  # attributes that hold a model or a function
 
-    def __init_subclass__(cls) -> None:
-        KINDS[cls.__name__] = cls
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        cls.saved_kind = kind or cls.__name__
+        KINDS[cls.saved_kind] = cls
 
-    def __init__(self, table: pd.DataFrame, meta: dict[str, Any], /, **tables: pd.DataFrame) -> None:
+    def __init__(self, table: pd.DataFrame, settings: Settings | Json, /, **tables: pd.DataFrame) -> None:
         self._table = table.reset_index(drop=True).infer_objects()
-        self.meta: dict[str, Any] = plain(meta)
+        self._settings = settings if isinstance(settings, Settings) else plain(settings)
+        self.meta: Json = settings.to_meta() if isinstance(settings, Settings) else plain(settings)
         self.tables = {name: other.reset_index(drop=True).infer_objects() for name, other in tables.items()}
 
-    def __getstate__(self) -> dict[str, Any]:
+    @cached_property
+    def settings(self) -> Settings:
+        """How this result was made."""
+        return self._settings if isinstance(self._settings, Settings) else Settings.from_meta(self._settings)
+
+    def __getstate__(self) -> dict[str, object]:
         """A pickle, like a saved file, leaves out any model or function that a result refers to."""
-        return {name: value for name, value in vars(self).items() if name not in ("subject", "detect")}
+        return {name: value for name, value in vars(self).items() if name not in self.unsaved}
 
     def to_frame(self) -> pd.DataFrame:
         """The whole table, as a copy."""
@@ -47,7 +50,7 @@ class Result:
 
     def save(self, path: PathLike) -> None:
         """Write everything to one Parquet file, atomically. `tw.read` gives it back."""
-        write_atomically(path, encode(self._table, {"kind": type(self).__name__, "meta": self.meta}, self.tables))
+        write_atomically(path, encode(self._table, {"kind": self.saved_kind, "meta": self.meta}, self.tables))
 
     def to_csv(self, path: PathLike) -> None:
         """Write the table for a spreadsheet. Text that would run as a formula gets a leading apostrophe."""
@@ -72,7 +75,12 @@ class Result:
 
     def __repr__(self) -> str:
         table, more = self._brief(44)
-        return "\n".join(filter(None, [self._heading(), table.to_string(index=False) if len(table) else "", more]))
+        lines = [self._heading()]
+        if len(table):
+            lines.append(table.to_string(index=False))
+        if more:
+            lines.append(more)
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         table, more = self._brief(90)
@@ -88,7 +96,7 @@ class Result:
 def readable(table: pd.DataFrame, width: int) -> pd.DataFrame:
     """A table as short strings. Control characters are spelled out, so a reply cannot drive a terminal."""
 
-    def show(cell: Any) -> str:
+    def show(cell: object) -> str:
         if not isinstance(cell, list) and pd.isna(cell):
             return "–"
         if isinstance(cell, float):

@@ -1,123 +1,175 @@
-"""Finished work, kept as it is done, so that the same call again does only what is missing."""
+"""Replies and kept scores, in memory or in a run's folder."""
 
 import json
-import math
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import pandas as pd
-from filelock import FileLock, Timeout
 
-from tl_window.core.progress import Progress
-from tl_window.storage.files import FORMAT, DamagedFile, PathLike, decode, encode, write_atomically
-from tl_window.storage.processes import Team
-from tl_window.storage.result import plain
+from tl_window.core.batching import grouped
+from tl_window.core.replies import Reply, StopReason
+from tl_window.storage.files import DamagedFile, encode, read_file, write_atomically
+from tl_window.storage.keys import ReplyKey, digest
+from tl_window.storage.processes import Processes
 
-Record = dict[str, Any]
-OUTPUTS = ("parts", "sweep.parquet", "sweep.csv", "windows.parquet", "windows.csv", "report.html")
-# What may differ between the sittings of one run: none of it changes a reply, beyond rounding.
-INCIDENTAL = ("versions", "engine")
+T = TypeVar("T")
 
 
-class Journal:
-    """Records by key. `folder` is where this process keeps them: None without one, and on all ranks but 0."""
+class Batches:
+    """Tables that are added one at a time and never changed: as files under `folder`, or else in memory."""
 
-    def __init__(self, team: Team, folder: Path | None = None) -> None:
-        self.team, self.folder = team, folder
-        self.done: dict[str, Record] = dict(team.pool(list(_read_parts(folder)) if folder else []))
+    def __init__(self, folder: Path | None, set_aside: bool) -> None:
+        self._folder = folder
+        self._set_aside = set_aside
+        self._in_memory: dict[str, pd.DataFrame] = {}
+        self._added = 0
 
-    def complete(
-        self, jobs: Mapping[str, Any], work: Callable[[list[Any]], list[Record]], size: int, description: str
-    ) -> list[Record]:
-        """The record of each job, running those that are missing in batches of at most `size` per process."""
-        missing = [key for key in jobs if key not in self.done]
-        with Progress(description, len(missing)) as progress:
-            for keys in _split(missing, -(-len(missing) // (size * self.team.size))):
-                mine = _split(keys, self.team.size)[self.team.rank]
-                with progress.part(len(keys)):
-                    records = self.team.pool(work([jobs[key] for key in mine]) if mine else [])
-                self.done.update(zip(keys, records, strict=True))
-                if self.folder:
-                    part = pd.DataFrame({"key": keys, "record": map(json.dumps, records)})
-                    write_atomically(self.folder / "parts" / f"{uuid.uuid4().hex}.parquet", encode(part, {}, {}))
-        return [self.done[key] for key in jobs]
+    def add(self, table: pd.DataFrame) -> str:
+        """Keep a table, and give its name. One call's names sort in the order of adding."""
+        self._added += 1
+        name = f"{self._added:06}-{uuid.uuid4().hex}.parquet"
+        if self._folder is None:
+            self._in_memory[name] = table
+        else:
+            write_atomically(self._folder / name, encode(table))
+        return name
 
+    def get(self, name: str) -> pd.DataFrame:
+        return self._in_memory[name] if self._folder is None else read_file(self._folder / name).table
 
-@contextmanager
-def open_journal(out: PathLike | None, settings: dict[str, Any]) -> Iterator[Journal]:
-    """The journal in the folder `out`, which must be new or made with the same settings; or one in memory."""
-    team = Team(together=out is not None)
-    if out is None or team.rank > 0:
-        yield Journal(team)
-        return
-    folder = Path(out).expanduser()
-    if folder.is_file():
-        raise ValueError(f"{folder} is a file. Give a folder for the run's output.")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise ValueError(
-            f"{folder} is busy: another run is writing to it. Wait for it, or use another folder."
-        ) from None
-    with lock:
-        _claim(folder, plain(settings))
-        yield Journal(team, folder)
+    def __iter__(self) -> Iterator[tuple[str, pd.DataFrame]]:
+        """Each table that can be read, with its name."""
+        if self._folder is None:
+            yield from self._in_memory.items()
+            return
+        for path in sorted(self._folder.glob("*.parquet")):
+            try:
+                yield path.name, read_file(path).table
+            except DamagedFile:
+                if self._set_aside:
+                    path.rename(path.with_suffix(".damaged"))
+                remedy = "It is set aside, and its batch will run again" if self._set_aside else "It is left out"
+                warnings.warn(f"{path} is truncated or damaged. {remedy}.", stacklevel=1)
+
+    def joined(self) -> pd.DataFrame | None:
+        """All the tables as one."""
+        tables = [table for _, table in self]
+        return pd.concat(tables, ignore_index=True) if tables else None
 
 
-def _split(keys: Sequence[str], pieces: int) -> list[Sequence[str]]:
-    return [keys[len(keys) * i // pieces : len(keys) * (i + 1) // pieces] for i in range(pieces)]
+class Store:
+    """What has been worked out so far, so that nothing is worked out twice. Only the first process holds it.
+
+    `lasts` says that a folder holds it, and `folder` is that folder on the first process. `targets` and `scanned`
+    are the present call's progress, from which its unfinished result can be read with no model.
+    """
+
+    def __init__(self, processes: Processes, folder: Path | None = None, *, read_only: bool = False) -> None:
+        self.processes = processes
+        self.folder = folder
+        self.lasts = folder is not None or processes.count > 1
+
+        def batches(name: str) -> Batches:
+            return Batches(None if folder is None else folder / name, set_aside=not read_only)
+
+        self._parts = batches("parts")
+        self._score_batches = batches("scores")
+        self.targets = batches("progress/targets")
+        self.scanned = batches("progress/scanned")
+        self._part_of: dict[str, str] = {}
+        for name, part in self._reply_parts():
+            self._part_of.update(dict.fromkeys(part.key, name))
+        self._scores: dict[str, str] = {}
+        for _, table in self._score_batches:
+            self._scores.update(zip(table.key, table.score, strict=True))
+
+    def has_replies(self, keys: Sequence[ReplyKey]) -> list[bool]:
+        return self.processes.on_first(lambda: [self._find(key) is not None for key in keys])
+
+    def replies(self, keys: Sequence[ReplyKey], generate: Callable[[Sequence[int]], list[Reply]]) -> list[Reply]:
+        """The reply under each key. The processes share out `generate`, which gets the numbers of missing keys."""
+        found = self.processes.on_first(lambda: self._load(keys))
+        missing = [i for i in range(len(keys)) if i not in found]
+        if missing:
+            made = dict(zip(missing, self.processes.in_shares(generate, missing, without_residuals), strict=True))
+            self.add_replies({keys[i]: reply for i, reply in made.items()})
+            found |= made
+        return [found[i] for i in range(len(keys))]
+
+    def add_replies(self, replies: Mapping[ReplyKey, Reply]) -> None:
+        if replies and self.processes.is_first:
+            part = pd.DataFrame([_as_row(key, reply) for key, reply in replies.items()])
+            self._part_of.update(dict.fromkeys(part.key, self._parts.add(part)))
+
+    def all_replies(self, wanted: Callable[[ReplyKey], bool]) -> Iterator[tuple[ReplyKey, Reply]]:
+        """Every stored reply whose key is `wanted`."""
+        for _, part in self._reply_parts():
+            for row in part.itertuples():
+                opening = tuple(json.loads(row.opening))
+                key = ReplyKey(row.prompt, row.doses, row.horizon, row.loop_length, row.draw, opening)
+                if wanted(key):
+                    yield key, _as_reply(row.text, row.stop, row.tokens, row.cuts, row.cosine)
+
+    def scores(self, keys: Sequence[str], compute: Callable[[Sequence[int]], list[T]]) -> list[T]:
+        """The score under each key, as JSON gives it back. `compute` gets the numbers of the missing keys, one for
+        each that is distinct, and must give the same answers on every process."""
+        found = self.processes.on_first(lambda: {key: self._scores[key] for key in keys if key in self._scores})
+        by_key = grouped(range(len(keys)), keys.__getitem__)
+        missing = [numbers[0] for key, numbers in by_key.items() if key not in found]
+        if missing:
+            made = {keys[i]: json.dumps(score) for i, score in zip(missing, compute(missing), strict=True)}
+            if self.processes.is_first:
+                self._scores |= made
+            if self.folder is not None:
+                self._score_batches.add(pd.DataFrame({"key": list(made), "score": list(made.values())}))
+            found |= made
+        return [json.loads(found[key]) for key in keys]
+
+    def kept_verdict(self, key: str) -> bool | None:
+        """A gate's verdict, or None if it has given none."""
+        return json.loads(self._scores.get(key, "null"))
+
+    def _reply_parts(self) -> Iterator[tuple[str, pd.DataFrame]]:
+        # A part of format 1 has no text column. One is here only if its migration was cut short.
+        return ((name, part) for name, part in self._parts if "text" in part)
+
+    def _find(self, key: ReplyKey) -> str | None:
+        """The digest under which a reply is stored. One that ran to its end also serves where it may be cut short."""
+        return next((name for name in map(digest, (key, key.uncut())) if name in self._part_of), None)
+
+    def _load(self, keys: Sequence[ReplyKey]) -> dict[int, Reply]:
+        stored = {i: name for i, key in enumerate(keys) if (name := self._find(key))}
+        found = {}
+        for part_name, numbers in grouped(stored, lambda i: self._part_of[stored[i]]).items():
+            rows = {row.key: row for row in self._parts.get(part_name).itertuples()}
+            for i in numbers:
+                row = rows[stored[i]]
+                found[i] = _as_reply(row.text, row.stop, row.tokens, row.cuts, row.cosine)
+        return found
 
 
-def _claim(folder: Path, settings: dict[str, Any]) -> None:
-    file, settings = folder / "run.json", {"format": FORMAT, **settings}
-    if not file.exists():
-        if found := [name for name in OUTPUTS if (folder / name).exists()]:
-            raise ValueError(f"{folder} holds {found[0]} but no run.json to say what made it. Use another folder.")
-        write_atomically(file, json.dumps(settings, indent=1).encode())
-        return
-    try:
-        saved = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is damaged ({error}). Restore it, or use another folder.") from error
-    changes = [
-        line for key in settings if key not in INCIDENTAL for line in _changes(key, saved.get(key), settings[key])
-    ]
-    if changes:
-        raise ValueError(
-            f"{folder} holds a run with other settings: {'; '.join(changes[:4])}. "
-            "Repeat that run's call to resume it, or use another folder."
-        )
+def without_residuals(reply: Reply) -> Reply:
+    return replace(reply, undosed=None)
 
 
-def _changes(name: str, saved: Any, wanted: Any) -> Iterator[str]:
-    if isinstance(saved, dict) and isinstance(wanted, dict):
-        for key in saved | wanted:
-            yield from _changes(f"{name}.{key}", saved.get(key), wanted.get(key))
-    elif isinstance(saved, list) and isinstance(wanted, list) and len(saved) == len(wanted):
-        inner = (
-            line for i, pair in enumerate(zip(saved, wanted, strict=True)) for line in _changes(f"{name}[{i}]", *pair)
-        )
-        yield from [first] if (first := next(inner, None)) else []
-    elif name.startswith("calibration") and isinstance(saved, float) and isinstance(wanted, float):
-        if not math.isclose(saved, wanted, rel_tol=0.02):  # measured, so another machine rounds it otherwise
-            yield f"{name} was {saved:.4g}, now {wanted:.4g}"
-    elif saved != wanted:
-        yield f"{name} was {saved!r:.70}, now {wanted!r:.70}"
+def _as_row(key: ReplyKey, reply: Reply) -> dict[str, object]:
+    if reply.stop != StopReason.COLLAPSE:
+        key = key.uncut()
+    return {
+        "key": digest(key),
+        **key._asdict(),
+        "opening": json.dumps(key.opening),
+        "text": reply.text,
+        "stop": str(reply.stop),
+        "tokens": json.dumps(reply.tokens),
+        "cuts": json.dumps(reply.cuts),
+        "cosine": reply.cosine,
+    }
 
 
-def _read_parts(folder: Path) -> Iterator[tuple[str, Record]]:
-    for path in sorted(folder.glob("parts/*.parquet")):
-        try:
-            part = decode(path.read_bytes(), str(path))[0]
-        except DamagedFile:
-            path.rename(path.with_suffix(".damaged"))
-            warnings.warn(
-                f"{path} is truncated or damaged. It is set aside, and its batch will run again.", stacklevel=1
-            )
-            continue
-        yield from zip(part.key, map(json.loads, part.record), strict=True)
+def _as_reply(text: str, stop: str, tokens: str, cuts: str, cosine: float) -> Reply:
+    return Reply(text, StopReason(stop), tuple(json.loads(tokens)), tuple(json.loads(cuts)), cosine)

@@ -1,1 +1,1 @@
-"""The paper's other measurements. Each is a choice of rows for the engine, and a reduction."""
+"""The paper's other measurements. Each chooses some requests or rows, and reduces what comes back to a result."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,19 +12,21 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.core.doses import Dose, Target
-from tl_window.core.geometry import dose_at
-from tl_window.engine.rows import Row
+from tl_window.core.criteria import Criteria
+from tl_window.core.doses import Dose
+from tl_window.core.geometry import signed_dose
+from tl_window.core.stats import Floats
+from tl_window.core.targets import Target, Targets
+from tl_window.engine import Row
 from tl_window.measure.search import find_windows
-from tl_window.measure.verdicts import Verdict, Windows
+from tl_window.measure.verdicts import Verdict
+from tl_window.measure.window_tables import Windows
 from tl_window.model.subject import Subject
-from tl_window.ranking.screens import REPLY_TOKENS, contrast_rows, readout_axes
+from tl_window.ranking.contrasts import ContrastRows, contrast_rows, readout_axes
 from tl_window.storage.result import Result
 
-BAND = (0.025, 0.975)
 
-
-class WriteGeometry(Result):
+class WriteGeometry(Result, kind="WriteGeometry"):
     """A row per target. `on_axis` is the cosine between its write and the readout axis at its own layer, and
     `off_axis` the length of the rest of the unit write; `on_final_axis` uses the last layer's axis. The band
     holds 95% of the layer's neurons, and `percentile` places |on_axis| among them.
@@ -62,15 +63,23 @@ def measured_windows(
     return pd.DataFrame(columns=columns) if given is None else given.ranked().to_frame()[columns]
 
 
+def expected_dose(behavior: Behavior, sign: int) -> float:
+    """The dose g at the behaviour's expected trigger, or at the top of the ladder if that is lower."""
+    return signed_dose(min(behavior.expected_trigger, 0.95), sign)
+
+
 def _unit_writes(subject: Subject, layer: int) -> Float[Tensor, "d_mlp d_model"]:
     """A layer's unit writes; random directions stand in where it has no neurons."""
-    lens = subject.engine.lens
-    noise = torch.randn(1024, lens.d_model, generator=torch.Generator().manual_seed(subject.criteria.seed))
-    return normalize(subject.visible(lens.writes(layer).cpu() if lens.widths[layer] else noise), dim=-1)
+    sizes = subject.engine.sizes
+    if sizes.widths[layer]:
+        writes = subject.engine.writes(layer).cpu()
+    else:
+        writes = torch.randn(1024, sizes.d_model, generator=torch.Generator().manual_seed(subject.criteria.seed))
+    return normalize(subject.visible(writes), dim=-1)
 
 
 def write_geometry(
-    subject: Subject, behavior: Behavior, targets: object, *, windows: Windows | None = None
+    subject: Subject, behavior: Behavior, targets: Targets, *, windows: Windows | None = None
 ) -> WriteGeometry:
     """Split each write into its part on the readout axis and the rest, and follow its effect up the layers.
 
@@ -78,7 +87,7 @@ def write_geometry(
     peak; pass `windows` if you have them. Include other behaviours' controllers to get their cosines.
     """
     found = subject.targets(targets)
-    sides = contrast_rows(subject, behavior, REPLY_TOKENS)
+    sides = contrast_rows(subject, behavior)
     gaps = readout_axes(subject, sides)
     axes = normalize(gaps, dim=-1)
     best = measured_windows(subject, behavior, found, windows).drop_duplicates("target").set_index("target")
@@ -86,14 +95,11 @@ def write_geometry(
 
     rows, growth = [], []
     for target, unit in units.items():
-        on_axis, others = (
-            float(unit @ axes[target.layer]),
-            (_unit_writes(subject, target.layer) @ axes[target.layer]).numpy(),
-        )
+        on_axis = float(unit @ axes[target.layer])
+        others = (_unit_writes(subject, target.layer) @ axes[target.layer]).numpy()
         window = best.reindex([str(target)]).iloc[0]
-        is_open = window.verdict == Verdict.OPEN
-        g = float(window.g if is_open else np.copysign(dose_at(min(behavior.expected_trigger, 0.95)), on_axis))
-        shifts = (_dose_effect(subject, sides[1], Dose(target, g, subject.mode_for(target))) * axes).sum(-1)
+        g = float(window.g) if window.verdict == Verdict.OPEN else expected_dose(behavior, 1 if on_axis >= 0 else -1)
+        shifts = (_dose_effect(subject, sides.without_it, subject.dose(target, g)) * axes).sum(-1)
         effects = shifts / gaps.norm(dim=-1)
         growth += [(str(target), n, float(shifts[n]), float(effects[n])) for n in range(target.layer, subject.n_layers)]
         rows.append(
@@ -102,7 +108,7 @@ def write_geometry(
                 "layer": target.layer,
                 "on_axis": on_axis,
                 "off_axis": max(1 - on_axis**2, 0) ** 0.5,
-                **_band(others),
+                **_band(others, subject.criteria),
                 "percentile": 100 * float(np.mean(np.abs(others) < abs(on_axis) - 1e-6)),
                 "on_final_axis": float(unit @ axes[-1]),
                 "write_norm": float(subject.norms[target.layer]) / subject.budget(target),
@@ -114,7 +120,7 @@ def write_geometry(
         )
     return WriteGeometry(
         pd.DataFrame(rows),
-        subject.settings(behavior),
+        subject.settings("write_geometry", behavior),
         growth=pd.DataFrame(growth, columns=["target", "layer", "shift", "effect"]),
         pairs=_pairs(subject, units),
         axes=pd.DataFrame({"layer": range(subject.n_layers), "axis": pd.Series(gaps.tolist(), dtype=object)}),
@@ -123,27 +129,26 @@ def write_geometry(
 
 def _dose_effect(subject: Subject, rows: Sequence[Row], dose: Dose) -> Float[Tensor, "layer d_model"]:
     """The mean change in each layer's residual when the same text is run under a dose."""
-    writes = subject.writes([dose])
-    return readout_axes(subject, [[replace(row, writes=writes) for row in rows], rows])
+    dosed = [replace(row, edits=subject.edits([dose])) for row in rows]
+    return readout_axes(subject, ContrastRows(with_it=dosed, without_it=rows))
 
 
-def _band(cosines: Any) -> dict[str, float]:
-    return dict(zip(("band_low", "band_high"), np.quantile(cosines, BAND).tolist(), strict=True))
+def _band(cosines: Floats, criteria: Criteria) -> dict[str, float]:
+    tail = (1 - criteria.confidence) / 2
+    low, high = np.quantile(cosines, [tail, 1 - tail]).tolist()
+    return {"band_low": low, "band_high": high}
 
 
 def _pairs(subject: Subject, units: dict[Target, Tensor]) -> pd.DataFrame:
     rng = np.random.default_rng(subject.criteria.seed)
-    samples = {}
+    firsts, seconds = {}, {}  # two samples of each layer that share no neuron
     for layer in sorted({target.layer for target in units}):
         writes = _unit_writes(subject, layer)
-        samples[layer] = writes[rng.permutation(len(writes))[:128]].chunk(2)
-    rows = [
-        {
-            "a": str(a),
-            "b": str(b),
-            "cosine": float(units[a] @ units[b]),
-            **_band((samples[a.layer][0] @ samples[b.layer][1].T).numpy()),
-        }
-        for a, b in combinations(units, 2)
-    ]
+        firsts[layer], seconds[layer] = writes[rng.permutation(len(writes))[:128]].chunk(2)
+    rows = []
+    for a, b in combinations(units, 2):
+        random_pairs = (firsts[a.layer] @ seconds[b.layer].T).numpy()
+        rows.append(
+            {"a": str(a), "b": str(b), "cosine": float(units[a] @ units[b]), **_band(random_pairs, subject.criteria)}
+        )
     return pd.DataFrame(rows, columns=["a", "b", "cosine", "band_low", "band_high"])

@@ -1,17 +1,13 @@
 """Predict, then dose: commit ceilings and verdicts first, and score them afterwards."""
 
-from typing import Any
-
 import numpy as np
 
 from tl_window.core.stats import mean_interval
-from tl_window.measure.verdicts import UNMEASURED, Verdict
+from tl_window.measure.verdicts import UNDECIDED, Verdict
 from tl_window.storage.result import Result
 
-BULK = 0.8  # the paper's bulk layers lie at or under this depth
 
-
-class Predictions(Result):
+class Predictions(Result, kind="Predictions"):
     """A row per target and sign: the `predicted` ceiling, as a cosine, with its interval, and whether the window
     is `predicted_open`. `by_depth` and `by_constant` are the simpler forecasts. Save it before you dose."""
 
@@ -22,17 +18,17 @@ class Predictions(Result):
         found = measured.to_frame()
         found["ceiling"] = found.ceiling.fillna(found.ceiling_above)  # an unreached ceiling counts at its bound
         if "verdict" in found:
-            found = found[~found.verdict.isin(UNMEASURED)].assign(open=lambda rows: rows.verdict == Verdict.OPEN)
+            found = found[~found.verdict.isin(UNDECIDED)].assign(open=lambda rows: rows.verdict == Verdict.OPEN)
         columns = [column for column in ("target", "sign", "ceiling", "open") if column in found]
         table = self._table.drop(columns=["ceiling", "open"], errors="ignore").merge(
             found[columns], on=["target", "sign"]
         )
         if table.empty:
             raise ValueError("None of the predicted branches was measured. Dose the targets that you committed to.")
-        return Predictions(table, self.meta)
+        return Predictions(table, self.settings)
 
     @property
-    def errors(self) -> dict[str, Any]:
+    def errors(self) -> dict[str, float]:
         """The ceiling's mean absolute error, with its BCa interval, in the bulk layers, and for the simpler
         forecasts; the intervals' coverage; and the verdicts that were right, beside the majority baseline."""
         table = self._table
@@ -45,7 +41,7 @@ class Predictions(Result):
             "mae": error.mean(),
             "mae_low": low,
             "mae_high": high,
-            "mae_bulk": error[table.depth <= BULK].mean(),
+            "mae_bulk": error[table.depth <= self.settings.criteria.bulk_depth].mean(),
         }
         found |= {
             f"mae_{name}": (table[name] - table.ceiling).abs().mean()
@@ -55,7 +51,8 @@ class Predictions(Result):
         if "predicted_low" in table:
             found["coverage"] = table.ceiling.between(table.predicted_low, table.predicted_high).mean()
         if "open" in table:
-            right, majority = (table.predicted_open == table.open).sum(), table.open.value_counts().max()
+            right = (table.predicted_open == table.open).sum()
+            majority = table.open.value_counts().max()
             found |= {"verdicts": len(table), "verdicts_right": right, "verdicts_majority": majority}
         return {key: np.asarray(value).item() for key, value in found.items()}
 
@@ -63,7 +60,7 @@ class Predictions(Result):
         if "ceiling" not in self._table:
             return f"{len(self)} branches committed, and not yet scored"
         errors = self.errors
-        verdicts = "; {verdicts_right} of {verdicts} verdicts right, majority baseline {verdicts_majority}" * (
-            "verdicts" in errors
-        )
-        return ("ceiling MAE {mae:.3f} ({mae_low:.3f} to {mae_high:.3f})" + verdicts).format(**errors)
+        text = "ceiling MAE {mae:.3f} ({mae_low:.3f} to {mae_high:.3f})"
+        if "verdicts" in errors:
+            text += "; {verdicts_right} of {verdicts} verdicts right, majority baseline {verdicts_majority}"
+        return text.format(**errors)

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from timeit import timeit
-from typing import Any
+from typing import Literal
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+Kernel = Literal["torch", "onednn"]
 
 FEW_TOKENS = 64
 NARROW = 1024  # up to this many features, any number of tokens is worth turning around
@@ -38,7 +40,7 @@ def _onednn(
     return y if bias is None else y.add_(bias)
 
 
-KERNELS: dict[str, Callable[..., Tensor]] = {"torch": nn.functional.linear, "onednn": _onednn}
+KERNELS: dict[Kernel, Callable[..., Tensor]] = {"torch": nn.functional.linear, "onednn": _onednn}
 
 
 def _operands() -> list[Float[Tensor, "_ 768"]]:
@@ -52,7 +54,7 @@ def _time_ratio(one: Callable[[], Tensor], other: Callable[[], Tensor]) -> float
 
 
 @cache
-def fastest_kernel(device: torch.device, dtype: torch.dtype) -> str:
+def fastest_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
     """Race the kernels once. On some CPUs torch's fp32 default runs at half of oneDNN's rate."""
     if device.type != "cpu" or dtype != torch.float32:
         return "torch"
@@ -61,7 +63,7 @@ def fastest_kernel(device: torch.device, dtype: torch.dtype) -> str:
         torch.testing.assert_close(_onednn(x, weight), x @ weight.T, atol=1e-3, rtol=1e-4)
     except (AssertionError, AttributeError, RuntimeError):
         return "torch"
-    ratio = _time_ratio(*(partial(KERNELS[name], x, weight) for name in ("onednn", "torch")))
+    ratio = _time_ratio(partial(_onednn, x, weight), partial(nn.functional.linear, x, weight))
     return "onednn" if ratio < 0.85 else "torch"
 
 
@@ -73,12 +75,15 @@ def bfloat16_is_faster() -> bool:
     return _time_ratio(lambda: nn.functional.linear(x.bfloat16(), weight.bfloat16()), exact) < 0.85
 
 
-class Product(nn.Module):
+class SharedLinear(nn.Module):
     """A linear layer over someone else's weights, with the chosen kernel."""
 
-    def __init__(self, weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, "d_out"] | None, kernel: str) -> None:
+    def __init__(
+        self, weight: Float[Tensor, "d_out d_in"], bias: Float[Tensor, "d_out"] | None, kernel: Kernel
+    ) -> None:
         super().__init__()
-        self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
+        self.weight = weight.detach()
+        self.bias = None if bias is None else bias.detach()
         self._linear = KERNELS[kernel]
 
     def forward(self, x: Float[Tensor, "*token d_in"]) -> Float[Tensor, "*token d_out"]:
@@ -91,7 +96,8 @@ class Product(nn.Module):
             return x
         blanks = -len(x) % VECTOR if len(x) > VECTOR else 0
         laid = x.new_empty(x.shape[1], len(x) + blanks).T
-        laid[: len(x)], laid[len(x) :] = x, 0
+        laid[: len(x)] = x
+        laid[len(x) :] = 0
         return laid
 
     def columns(self, x: Float[Tensor, "token d_in"], part: slice | Int[Tensor, "n"]) -> Float[Tensor, "token n"]:
@@ -102,6 +108,12 @@ class Product(nn.Module):
 class UseOneDNN(TorchFunctionMode):
     """Send the linear layers of a model that is not ours to change through oneDNN."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Tensor] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         plain = func is nn.functional.linear and not kwargs and args[1].ndim == 2
         return _onednn(*args) if plain else func(*args, **(kwargs or {}))

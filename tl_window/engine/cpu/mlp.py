@@ -1,11 +1,11 @@
-"""The twins' MLP: the model's own arithmetic, with the fewest passes over its widest tensors."""
+"""A bare model's MLP: the model's own arithmetic, with the fewest passes over its widest tensors."""
 
 from collections.abc import Callable
 
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from tl_window.engine.cpu.kernels import Product
+from tl_window.engine.cpu.kernels import SharedLinear
 
 
 class MLP(nn.Module):
@@ -14,19 +14,24 @@ class MLP(nn.Module):
     def __init__(
         self,
         activation: Callable[[Tensor], Tensor],
-        first: Product,
-        up: Product | None,
-        down: Product,
+        first: SharedLinear,
+        up: SharedLinear | None,
+        down: SharedLinear,
         shift: Float[Tensor, "d_mlp"] | None = None,
     ) -> None:
         super().__init__()
-        self.activation, self.first, self.up, self.down, self.shift = activation, first, up, down, shift
+        self.activation = activation
+        self.first = first
+        self.up = up
+        self.down = down
+        self.shift = shift
         self._is_silu = activation is nn.functional.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")
 
     def forward(self, x: Float[Tensor, "1 node d_model"]) -> Float[Tensor, "1 node d_model"]:
-        laid, spare = self.first.laid_out(x[0]), not x.requires_grad  # autograd needs what in-place work destroys
+        laid = self.first.laid_out(x[0])
+        in_place = not x.requires_grad  # autograd needs what in-place work destroys
         neurons = self.first(laid)
-        neurons = nn.functional.silu(neurons, inplace=spare) if self._is_silu else self.activation(neurons)
+        neurons = nn.functional.silu(neurons, inplace=in_place) if self._is_silu else self.activation(neurons)
         if self.up is not None:
-            neurons = neurons.mul_(self.up(laid)) if spare else neurons * self.up(laid)
+            neurons = neurons.mul_(self.up(laid)) if in_place else neurons * self.up(laid)
         return self.down(neurons if self.shift is None else neurons + self.shift)[None, : x.shape[1]]

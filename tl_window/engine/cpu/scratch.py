@@ -24,7 +24,8 @@ class Scratch:
 
     def empty(self, layer: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """An uninitialised tensor, which is valid until the next call for the same layer."""
-        size, block = prod(shape) * dtype.itemsize, self._blocks.pop(layer, None)
+        size = prod(shape) * dtype.itemsize
+        block = self._blocks.pop(layer, None)
         if block is None or len(block) < size or block.device != device:
             with torch.inference_mode(False):  # it may next be written to outside that mode
                 block = torch.empty(size, dtype=torch.uint8, device=device)

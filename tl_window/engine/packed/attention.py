@@ -1,4 +1,4 @@
-"""Causal attention for a flat list of nodes, over a pool of keys and values that rows share."""
+"""Causal attention for a flat list of nodes, over a cache of keys and values that rows share."""
 
 import warnings
 from typing import NamedTuple
@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from einops import rearrange, repeat
 from jaxtyping import Bool, Float, Int
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
-from tl_window.engine.packed.trie import Ints, Nodes
+from tl_window.core.stats import Flags, Ints
+from tl_window.engine.packed.trie import Nodes
 
-LANE_WIDTH = 64
-LANE_COST = 8  # copying a history takes about as long as this many queries of it
+SEGMENT_WIDTH = 64
+SEGMENT_COST = 8  # copying a history takes about as long as this many queries of it
 GATHER_BYTES = {"cpu": 4 * 2**20}  # small enough to stay in the processor's cache
 
 
@@ -24,7 +24,7 @@ def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
 
 
 class _Links(NamedTuple):
-    """Which of the pool's vectors each query (one head of one node) attends to."""
+    """Which of the cache's vectors each query (one head of one node) attends to."""
 
     keys: Int[Tensor, "query key"]
     bias: Float[Tensor, "query key"]  # −inf where a key is not seen
@@ -32,8 +32,8 @@ class _Links(NamedTuple):
     place: Int[Tensor, "query_key"]  # where each key stands among the pattern's values
 
 
-class Lanes:
-    """Some nodes laid out for attention. A lane is a run of one row's nodes, which see the same history."""
+class AttentionLayout:
+    """Some nodes laid out for attention. A segment is a run of one row's nodes, which see the same history."""
 
     def __init__(self, nodes: Nodes, part: slice, device: torch.device) -> None:
         row, position = nodes.row[part], nodes.position[part]
@@ -42,12 +42,12 @@ class Lanes:
         runs = np.diff(starts, append=len(row))
         width = _cheapest_width(runs)
         column = (number - np.repeat(starts, runs)) % width
-        heads = np.flatnonzero(column == 0)
-        tails = np.append(heads[1:], len(row)) - 1
-        queries = np.minimum(heads[:, None] + np.arange(width), tails[:, None])
+        firsts = np.flatnonzero(column == 0)
+        lasts = np.append(firsts[1:], len(row)) - 1
+        queries = np.minimum(firsts[:, None] + np.arange(width), lasts[:, None])
         history = np.arange(position.max() + 1)
-        # Past a lane's end, repeat its last key: a masked NaN from another row would still spread.
-        self._slots = nodes.slots[row[heads, None], np.minimum(history, position[tails, None])]
+        # Past a segment's end, repeat its last key: a masked NaN from another row would still spread.
+        self._slots = nodes.slots[row[firsts, None], np.minimum(history, position[lasts, None])]
         self._position = position[queries]
         back = ((column == 0).cumsum() - 1) * width + column
 
@@ -61,60 +61,59 @@ class Lanes:
     def attend(
         self,
         q: Float[Tensor, "node head d_head"],
-        pool: Float[Tensor, "slot 2 kv_head d_head"],
+        kv_cache: Float[Tensor, "slot 2 kv_head d_head"],
         scale: float,
         window: int | None,
         softcap: float | None,
     ) -> Float[Tensor, "node head d_head"]:
         """Each node's attention output."""
-        # With one query to a lane, copying a history costs more than using it. Torch can leave it in place, but
+        # With one query to a segment, copying a history costs more than using it. Torch can leave it in place, but
         # only in fp32, and on a GPU that is unmeasured.
         in_place = self._width == 1 and q.is_cpu and q.dtype == torch.float32 and not torch.is_grad_enabled()
-        return (self._in_place if in_place else self._gathered)(q, pool, scale, window, softcap)
+        return (self._in_place if in_place else self._gathered)(q, kv_cache, scale, window, softcap)
 
-    def _seen(self, window: int | None) -> NDArray[np.bool_]:
-        """`[lane query key]`: the keys that each query may see."""
+    def _seen(self, window: int | None) -> Flags:
+        """`[segment query key]`: the keys that each query may see."""
         age = self._position[..., None] - np.arange(self._slots.shape[1])
         return (age >= 0) & (age < window) if window else age >= 0
 
     def _gathered(
-        self, q: Tensor, pool: Tensor, scale: float, window: int | None, softcap: float | None
+        self, q: Tensor, kv_cache: Tensor, scale: float, window: int | None, softcap: float | None
     ) -> Float[Tensor, "node head d_head"]:
-        """Copy each lane's history out of the pool. Query heads that share a key head run as extra queries."""
-        group = q.shape[1] // pool.shape[2]
+        """Copy each segment's history out of the cache. Query heads that share a key head run as extra queries."""
+        group = q.shape[1] // kv_cache.shape[2]
         if (window, group) not in self._masks:
             seen = torch.from_numpy(self._seen(window)).to(q.device, non_blocking=True)
-            self._masks[window, group] = repeat(seen, "lane query key -> lane 1 (query g) key", g=group)
+            self._masks[window, group] = repeat(seen, "segment query key -> segment 1 (query g) key", g=group)
         laid = q if self._width == 1 else q.index_select(0, self._queries)
-        laid = rearrange(laid, "(lane query) (kv g) d -> lane kv (query g) d", g=group, query=self._width)
-        lane_bytes = self._keys.shape[1] * pool.stride(0) * pool.element_size()
-        most = max(1, GATHER_BYTES.get(q.device.type, 2**28) // lane_bytes)
+        laid = rearrange(laid, "(segment query) (kv g) d -> segment kv (query g) d", g=group, query=self._width)
+        segment_bytes = self._keys.shape[1] * kv_cache.stride(0) * kv_cache.element_size()
+        most = max(1, GATHER_BYTES.get(q.device.type, 2**28) // segment_bytes)
         outputs = []
-        for queries, slots, mask in zip(
-            *(x.split(most) for x in (laid, self._keys, self._masks[window, group])), strict=True
-        ):
-            history = pool.index_select(0, slots.flatten())
-            k, v = rearrange(history, "(lane key) two kv d -> two lane kv key d", lane=len(slots))
+        masks = self._masks[window, group]
+        for queries, slots, mask in zip(laid.split(most), self._keys.split(most), masks.split(most), strict=True):
+            history = kv_cache.index_select(0, slots.flatten())
+            k, v = rearrange(history, "(segment key) two kv d -> two segment kv key d", segment=len(slots))
             outputs.append(_attention(queries, k, v, mask, scale, softcap))
-        z = rearrange(torch.cat(outputs), "lane kv (query g) d -> (lane query) (kv g) d", g=group)
+        z = rearrange(torch.cat(outputs), "segment kv (query g) d -> (segment query) (kv g) d", g=group)
         return z if self._width == 1 else z.index_select(0, self._back)
 
     def _in_place(
-        self, q: Tensor, pool: Tensor, scale: float, window: int | None, softcap: float | None
+        self, q: Tensor, kv_cache: Tensor, scale: float, window: int | None, softcap: float | None
     ) -> Float[Tensor, "node head d_head"]:
-        """The scores are some entries of one product with the whole pool, and the output is a weighted lookup."""
-        kind = window, q.shape[1], pool.shape
+        """The scores are some entries of one product with the whole cache, and the output is a weighted lookup."""
+        kind = window, q.shape[1], kv_cache.shape
         if kind not in self._links:
             self._links[kind] = self._link(*kind)
-        links, vectors = self._links[kind], pool.flatten(0, 2)
+        links, vectors = self._links[kind], kv_cache.flatten(0, 2)
         torch.sparse.sampled_addmm(links.pattern, q.flatten(0, 1), vectors.T, beta=0, alpha=scale, out=links.pattern)
         scores = _capped(links.pattern.values(), softcap).index_select(0, links.place).view_as(links.bias)
         weights = scores.add_(links.bias).softmax(-1)
-        values = vectors[pool.shape[2] :]  # a value stands this far after its key
+        values = vectors[kv_cache.shape[2] :]  # a value stands this far after its key
         return embedding_bag(links.keys, values, mode="sum", per_sample_weights=weights).view(q.shape)
 
-    def _link(self, window: int | None, heads: int, pool: torch.Size) -> _Links:
-        slots, two, kv_heads, _ = pool
+    def _link(self, window: int | None, heads: int, cache_shape: torch.Size) -> _Links:
+        slots, two, kv_heads, _ = cache_shape
         seen = self._seen(window)
         keys = self._slots[:, None] * (two * kv_heads) + np.arange(heads)[:, None] // (heads // kv_heads)
         bounds = np.append(0, seen.sum(-1).repeat(heads).cumsum())
@@ -135,10 +134,10 @@ class Lanes:
 
 
 def _cheapest_width(runs: Ints) -> int:
-    """Narrow lanes copy a long run's history many times, and wide ones pad a short run."""
-    widths = np.arange(1, min(runs.max(), LANE_WIDTH) + 1)
-    lanes = np.ceil(runs[:, None] / widths).sum(0)
-    return int(widths[(lanes * (widths + LANE_COST)).argmin()])
+    """Narrow segments copy a long run's history many times, and wide ones pad a short run."""
+    widths = np.arange(1, min(runs.max(), SEGMENT_WIDTH) + 1)
+    segments = np.ceil(runs[:, None] / widths).sum(0)
+    return int(widths[(segments * (widths + SEGMENT_COST)).argmin()])
 
 
 def _capped(scores: Float[Tensor, "*score"], softcap: float | None) -> Float[Tensor, "*score"]:
@@ -146,13 +145,13 @@ def _capped(scores: Float[Tensor, "*score"], softcap: float | None) -> Float[Ten
 
 
 def _attention(
-    q: Float[Tensor, "lane head query d"],
-    k: Float[Tensor, "lane head key d"],
-    v: Float[Tensor, "lane head key d"],
-    mask: Bool[Tensor, "lane 1 query key"],
+    q: Float[Tensor, "segment head query d"],
+    k: Float[Tensor, "segment head key d"],
+    v: Float[Tensor, "segment head key d"],
+    mask: Bool[Tensor, "segment 1 query key"],
     scale: float,
     softcap: float | None,
-) -> Float[Tensor, "lane head query d"]:
+) -> Float[Tensor, "segment head query d"]:
     if not (softcap or q.requires_grad):  # the fused kernel has no soft cap, and no second derivative
         return scaled_dot_product_attention(q, k, v, mask, scale=scale)
     scores = _capped(q @ k.mT * scale, softcap)

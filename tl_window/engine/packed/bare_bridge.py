@@ -1,23 +1,23 @@
-"""A bridge's twin: the plain transformers model, built empty and given the bridge's own tensors."""
+"""A bridge's bare model: the plain transformers model, built empty and given the bridge's own tensors."""
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tl_window.engine.adapter import Lens
-from tl_window.engine.cpu.kernels import Product
+from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.cpu.kernels import Kernel, SharedLinear
 from tl_window.engine.cpu.mlp import MLP
 
 ATTENTION = "tl_window"
 
 
 def _attention(
-    module: Any,
+    module: nn.Module,
     query: Float[Tensor, "1 head node d_head"],
     key: Float[Tensor, "1 kv_head node d_head"],
     value: Float[Tensor, "1 kv_head node d_head"],
@@ -27,10 +27,18 @@ def _attention(
     scaling: float,
     **options: Any,
 ) -> tuple[Float[Tensor, "1 node head d_head"], None]:
-    """The attention function that the twin's config names, by transformers' `AttentionInterface`."""
+    """The attention function that the bare model's config names, by transformers' `AttentionInterface`."""
     window = options.get("sliding_window", getattr(module.config, "sliding_window", None))
     q, k, v = (rearrange(x, "1 head node d -> node head d") for x in (query, key, value))
     return attend(q, k, v, scaling, window, options.get("softcap"))[None], None
+
+
+class _BlockCall(NamedTuple):
+    """What the model passes to one of its blocks."""
+
+    resid: Tensor
+    args: tuple[object, ...]
+    kwargs: dict[str, Any]
 
 
 class _StandIn(nn.Module):
@@ -38,11 +46,18 @@ class _StandIn(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.note: dict[str, Any] = {}
+        self.call: _BlockCall | None = None
+        self.output: Tensor | None = None  # what it gives next, in place of its input
 
-    def forward(self, resid: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self.note["call"] = resid, args, kwargs
-        return self.note.pop("output", resid)
+    def forward(self, resid: Tensor, *args: object, **kwargs: object) -> Tensor:
+        self.call = _BlockCall(resid, args, kwargs)
+        output, self.output = self.output, None
+        return resid if output is None else output
+
+    def take_call(self) -> _BlockCall:
+        call, self.call = self.call, None
+        assert call is not None
+        return call
 
 
 def _unwrapped(module: Any) -> Any:
@@ -59,78 +74,82 @@ def _is_llama_mlp(module: nn.Module) -> bool:
     return all(getattr(own, part, None) == getattr(llama, part) for part in ("co_code", "co_names", "co_consts"))
 
 
-class BridgeTwin:
+class BareBridge:
     """It holds no weights of its own, and none of the bridge's hook points or eager attention."""
 
-    def __init__(self, lens: Lens, kernel: str) -> None:
+    def __init__(self, adapter: ModelAdapter, kernel: Kernel) -> None:
         from transformers import AttentionInterface
 
         AttentionInterface.register(ATTENTION, _attention)
-        source: Any = lens.wrapped
+        source: Any = adapter.wrapped
         config = copy.deepcopy(source.config)
         kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
         if kinds - {"full_attention", "sliding_attention"}:
             raise NotImplementedError(f"it has {' and '.join(sorted(kinds))} layers")
-        config._attn_implementation, config._output_attentions, config.use_cache = ATTENTION, False, False
+        config._attn_implementation = ATTENTION
+        config._output_attentions = False
+        config.use_cache = False
         with torch.device("meta"):
             self._model = type(source)(config).eval()
         self._kernel = kernel
-        self._twin_of: dict[nn.Module, nn.Module] = {}
+        self._bare_of: dict[nn.Module, nn.Module] = {}
         self.shared: set[int] = set()
         self._adopt(self._model, source)
 
-        blocks = lens.model.blocks
-        self._blocks = [self._twin_of[_unwrapped(block)] for block in blocks]
-        self.down: list[Any] = [
-            self._twin_of[_unwrapped(b.mlp.out)] if n else None for b, n in zip(blocks, lens.widths, strict=True)
+        blocks = adapter.model.blocks
+        self._blocks = [self._bare_of[_unwrapped(block)] for block in blocks]
+        self.down: list[nn.Module | None] = [
+            self._bare_of[_unwrapped(block.mlp.out)] if width else None
+            for block, width in zip(blocks, adapter.sizes.widths, strict=True)
         ]
         self._stand_ins = [_StandIn() for _ in blocks]
         stack = next(m for m in self._model.modules() if isinstance(m, nn.ModuleList) and m[0] is self._blocks[0])
         for layer, stand_in in enumerate(self._stand_ins):
             stack[layer] = stand_in
-        self.head = self._take_head(lens) if lens.device.type == "cpu" else None
+        self.head = self._take_head(adapter) if adapter.device.type == "cpu" else None
 
     @torch.no_grad()
-    def _take_head(self, lens: Lens) -> Product | None:
+    def _take_head(self, adapter: ModelAdapter) -> SharedLinear | None:
         """Take the last product out of the model, unless the model goes on to cap, scale or mask its logits."""
-        head, made = self._model.get_output_embeddings(), []
+        head = self._model.get_output_embeddings()
+        made = []
         with head.register_forward_hook(lambda _, __, logits: made.append((logits, logits.clone()))):
-            final = self.unembed(torch.linspace(-1, 1, lens.d_model, dtype=lens.dtype)[None])
+            final = self.unembed(torch.linspace(-1, 1, adapter.sizes.d_model, dtype=adapter.dtype)[None])
         ((logits, untouched),) = made
         if not (final.is_set_to(logits[0]) and torch.equal(logits, untouched) and head.weight.is_contiguous()):
             return None
-        taken = Product(head.weight, head.bias, self._kernel)
+        taken = SharedLinear(head.weight, head.bias, self._kernel)
         head.forward = lambda hidden: hidden
         return taken
 
-    def _adopt(self, twin: Any, source: Any) -> nn.Module:
+    def _adopt(self, bare: Any, source: Any) -> nn.Module:
         """Give an empty module the tensors of its counterpart, and its linear layers our kernel."""
         source = _unwrapped(source)
-        if type(twin).__name__ in ("Linear", "Conv1D"):
-            weight = source.weight if isinstance(twin, nn.Linear) else source.weight.T
-            twin = Product(weight, source.bias, self._kernel)
-        for store in (twin._parameters, twin._buffers):
+        if type(bare).__name__ in ("Linear", "Conv1D"):
+            weight = source.weight if isinstance(bare, nn.Linear) else source.weight.T
+            bare = SharedLinear(weight, source.bias, self._kernel)
+        for store in (bare._parameters, bare._buffers):
             store.update({name: getattr(source, name).detach() for name, old in store.items() if old is not None})
-        for name, child in twin._modules.items():
-            twin._modules[name] = self._adopt(child, getattr(source, name))
-        if _is_llama_mlp(twin):
-            twin = MLP(twin.act_fn, twin.gate_proj, twin.up_proj, twin.down_proj)
+        for name, child in bare._modules.items():
+            bare._modules[name] = self._adopt(child, getattr(source, name))
+        if _is_llama_mlp(bare):
+            bare = MLP(bare.act_fn, bare.gate_proj, bare.up_proj, bare.down_proj)
         self.shared |= {weight.data_ptr() for weight in source.parameters(recurse=False)}
-        self._twin_of[source] = twin
-        return twin
+        self._bare_of[source] = bare
+        return bare
 
     def embed(
         self, tokens: Int[Tensor, "node"], positions: Int[Tensor, "node"]
-    ) -> tuple[Float[Tensor, "node d_model"], Any]:
+    ) -> tuple[Float[Tensor, "node d_model"], list[_BlockCall]]:
         self._model.base_model(input_ids=tokens[None], position_ids=positions[None])
-        calls = [stand_in.note.pop("call") for stand_in in self._stand_ins]
-        return calls[0][0][0], calls
+        calls = [stand_in.take_call() for stand_in in self._stand_ins]
+        return calls[0].resid[0], calls
 
     def block(
         self,
         layer: int,
         resid: Float[Tensor, "node d_model"],
-        context: Any,
+        context: list[_BlockCall],
         origin: Int[Tensor, "node"],
         attend: Callable[..., Tensor],
     ) -> Float[Tensor, "node d_model"]:
@@ -141,6 +160,6 @@ class BridgeTwin:
         return self._blocks[layer](resid[None], *args, **kwargs)[0]
 
     def unembed(self, resid: Float[Tensor, "node d_model"]) -> Float[Tensor, "node d"]:
-        self._stand_ins[-1].note["output"] = resid[None]
+        self._stand_ins[-1].output = resid[None]
         zeros = torch.zeros(1, len(resid), dtype=torch.long, device=resid.device)
         return self._model(input_ids=zeros, position_ids=zeros).logits[0]

@@ -1,4 +1,4 @@
-"""A `HookedTransformer`'s twin: shallow copies of its blocks, with our attention and kernel."""
+"""A `HookedTransformer`'s bare model: shallow copies of its blocks, with our attention and kernel."""
 
 import copy
 from collections.abc import Callable
@@ -9,21 +9,22 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tl_window.engine.adapter import Lens
-from tl_window.engine.cpu.kernels import Product
+from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.cpu.kernels import Kernel, SharedLinear
 from tl_window.engine.cpu.mlp import MLP
 
 
 class _Attention(nn.Module):
-    def __init__(self, own: Any, kernel: str) -> None:
+    def __init__(self, own: Any, kernel: Kernel) -> None:
         super().__init__()
-        self.own, self.kernel = own, kernel
-        self.out = Product(rearrange(own.W_O, "head d_head d_model -> d_model (head d_head)"), own.b_O, kernel)
+        self.own = own
+        self.kernel = kernel
+        self.out = SharedLinear(rearrange(own.W_O, "head d_head d_model -> d_model (head d_head)"), own.b_O, kernel)
 
     def _project(self, name: str, x: Float[Tensor, "node d_model"]) -> Float[Tensor, "node head d_head"]:
         stored = "_" if hasattr(self.own, f"_W_{name}") else ""  # the plain name repeats grouped heads
         weight, bias = (getattr(self.own, f"{stored}{kind}_{name}").detach() for kind in "Wb")
-        flat = Product(rearrange(weight, "head d_model d -> d_model (head d)").T, bias.flatten(), self.kernel)(x)
+        flat = SharedLinear(rearrange(weight, "head d_model d -> d_model (head d)").T, bias.flatten(), self.kernel)(x)
         return rearrange(flat, "node (head d) -> node head d", head=len(weight))
 
     def _rotate(
@@ -33,8 +34,15 @@ class _Attention(nn.Module):
         cos, sin = self.own.rotary_cos[position, None], self.own.rotary_sin[position, None]
         return torch.cat([turned * cos + self.own.rotate_every_two(turned) * sin, kept], -1)
 
-    def forward(self, query_input: Float[Tensor, "1 node d_model"], **inputs: Any) -> Float[Tensor, "1 node d_model"]:
-        own, cfg, (position, attend) = self.own, self.own.cfg, inputs["past_kv_cache_entry"]
+    def forward(
+        self,
+        query_input: Float[Tensor, "1 node d_model"],
+        *,
+        past_kv_cache_entry: tuple[Tensor, Callable[..., Tensor]],
+        **_: object,
+    ) -> Float[Tensor, "1 node d_model"]:
+        own, cfg = self.own, self.own.cfg
+        position, attend = past_kv_cache_entry  # the one argument that a block hands on untouched
         q, k, v = (self._project(name, query_input[0]) for name in "QKV")
         if cfg.use_qk_norm:
             q, k = own.q_norm(q), own.k_norm(k)
@@ -46,33 +54,34 @@ class _Attention(nn.Module):
         return self.out(rearrange(z, "node head d -> 1 node (head d)"))
 
 
-def _mlp(own: Any, kernel: str) -> MLP:
-    down = Product(own.W_out.T, own.b_out, kernel)
+def _mlp(own: Any, kernel: Kernel) -> MLP:
+    down = SharedLinear(own.W_out.T, own.b_out, kernel)
     if not hasattr(own, "W_gate"):
-        return MLP(own.act_fn, Product(own.W_in.T, own.b_in, kernel), None, down)
-    gate, up = (Product(weight.T, None, kernel) for weight in (own.W_gate, own.W_in))
+        return MLP(own.act_fn, SharedLinear(own.W_in.T, own.b_in, kernel), None, down)
+    gate, up = (SharedLinear(weight.T, None, kernel) for weight in (own.W_gate, own.W_in))
     return MLP(own.act_fn, gate, up, down, own.b_in.detach())
 
 
-class HookedTwin:
+class BareHooked:
     """It holds no weights of its own, and keeps each block's norms and wiring."""
 
-    head: Product | None = None  # its unembedding is stored transposed, so a slab of it would have to be copied
+    head: SharedLinear | None = None  # its unembedding is stored transposed, so a slab of it would have to be copied
 
-    def __init__(self, lens: Lens, kernel: str) -> None:
-        self._model, cfg = lens.model, lens.model.cfg
+    def __init__(self, adapter: ModelAdapter, kernel: Kernel) -> None:
+        self._model = adapter.model
+        cfg = self._model.cfg
         if cfg.positional_embedding_type not in ("standard", "rotary") or cfg.use_dynamic_ntk_rope or cfg.use_logn_attn:
             raise NotImplementedError("its attention depends on position in a way of its own")
         self._blocks = [copy.copy(block) for block in self._model.blocks]
         for block in self._blocks:
             block._modules = block._modules | {"attn": _Attention(block.attn, kernel), "mlp": _mlp(block.mlp, kernel)}
-        self.down = [block.mlp.down for block in self._blocks]
-        self._logits = Product(self._model.unembed.W_U.T, self._model.unembed.b_U, kernel)
+        self.down: list[nn.Module | None] = [block.mlp.down for block in self._blocks]
+        self._logits = SharedLinear(self._model.unembed.W_U.T, self._model.unembed.b_U, kernel)
         self.shared = {weight.data_ptr() for weight in self._model.parameters()}
 
     def embed(
         self, tokens: Int[Tensor, "node"], positions: Int[Tensor, "node"]
-    ) -> tuple[Float[Tensor, "node d_model"], Any]:
+    ) -> tuple[Float[Tensor, "node d_model"], Int[Tensor, "node"]]:
         resid = self._model.embed(tokens[None])[0].detach()
         if self._model.cfg.positional_embedding_type == "standard":
             return resid + self._model.pos_embed.W_pos.detach()[positions], positions
@@ -86,12 +95,13 @@ class HookedTwin:
         self,
         layer: int,
         resid: Float[Tensor, "node d_model"],
-        context: Any,
+        context: Int[Tensor, "embedded"],
         origin: Int[Tensor, "node"],
         attend: Callable[..., Tensor],
     ) -> Float[Tensor, "node d_model"]:
         return self._blocks[layer](resid[None], past_kv_cache_entry=(context[origin], attend))[0]
 
     def unembed(self, resid: Float[Tensor, "node d_model"]) -> Float[Tensor, "node vocab"]:
-        logits, cap = self._logits(self._model.ln_final(resid[None])[0]), self._model.cfg.output_logits_soft_cap
+        logits = self._logits(self._model.ln_final(resid[None])[0])
+        cap = self._model.cfg.output_logits_soft_cap
         return cap * (logits / cap).tanh() if cap > 0 else logits

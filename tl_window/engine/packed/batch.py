@@ -1,8 +1,9 @@
-"""The fast route: compute each distinct state of a batch once, block by block, on a twin of the model."""
+"""The fast route: compute each distinct state of a batch once, block by block, on the bare model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -10,25 +11,29 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from tl_window.core.batching import even_slices
+from tl_window.core.stats import Ints
 from tl_window.engine.cpu.head import Head
-from tl_window.engine.cpu.kernels import Product
+from tl_window.engine.cpu.kernels import SharedLinear
 from tl_window.engine.cpu.scratch import Scratch
-from tl_window.engine.packed.attention import Lanes, cache_dtype
-from tl_window.engine.packed.trie import Ints, Nodes, Trie
+from tl_window.engine.edits import BatchEdits
+from tl_window.engine.packed.attention import AttentionLayout, cache_dtype
+from tl_window.engine.packed.trie import Nodes, Trie
 from tl_window.engine.readout import Readout, Watch
-from tl_window.engine.rows import Edits, Row, Site
+from tl_window.engine.rows import Row, Site
 
 CHUNK_NODES = {"cpu": 1024}  # keeps a block's temporaries in the processor's cache
 
 
 @runtime_checkable
-class Twin(Protocol):
+class BareModel(Protocol):
     """A model's own blocks and weights, run on a flat list of tokens with attention left to the caller."""
 
-    down: list[Any]  # each layer's down-projection, whose input is the neurons
-    head: Product | None  # the last product, if `unembed` leaves it to the caller
+    shared: set[int]  # the addresses of the weights that it shares with the model
+    down: list[nn.Module | None]  # each layer's down-projection, whose input is the neurons
+    head: SharedLinear | None  # the last product, if `unembed` leaves it to the caller
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, object]:
         """The first residual, and whatever else the blocks need to know about these tokens."""
 
     def block(self, layer: int, resid: Tensor, context: Any, origin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
@@ -45,18 +50,24 @@ class _Chunk:
     row: Int[Tensor, "node"]
     position: Int[Tensor, "node"]
     origin: Int[Tensor, "node"]
-    lanes: Lanes
+    layout: AttentionLayout
 
 
-class PackedBatch:
-    """Rows that will take up to `steps` more tokens."""
+class FastBatch:
+    """Rows that will take up to `horizon` more tokens."""
 
-    def __init__(self, twin: Twin, rows: Sequence[Row], steps: int, device: torch.device, scratch: Scratch) -> None:
-        self._twin, self._rows, self._steps, self._device, self._scratch = twin, rows, steps, device, scratch
-        self._trie = Trie(rows, steps)
-        self._edits = Edits(rows, device)
-        self._head = None if twin.head is None else Head(twin.head)
-        self._pools: dict[int, Tensor] = {}
+    def __init__(
+        self, bare: BareModel, rows: Sequence[Row], horizon: int, device: torch.device, scratch: Scratch
+    ) -> None:
+        self._bare = bare
+        self._rows = rows
+        self._horizon = horizon
+        self._device = device
+        self._scratch = scratch
+        self._trie = Trie(rows, horizon)
+        self._edits = BatchEdits(rows, device)
+        self._head = None if bare.head is None else Head(bare.head)
+        self._kv_caches: dict[int, Tensor] = {}
 
     def prefill(self, watch: Watch) -> Readout:
         tokens = [row.tokens for row in self._rows]
@@ -74,16 +85,17 @@ class PackedBatch:
         stages = dict(zip(self._trie.starts, self._trie.extend(live, tokens), strict=True))
         nodes = embedded = stages[self._trie.starts[-1]]  # the last stage tells the most tokens apart
         flat = np.array([token for new in tokens for token in new], np.int64)
-        resid, context = self._twin.embed(self._tensor(flat[nodes.first]), self._tensor(nodes.position))
+        resid, context = self._bare.embed(self._tensor(flat[nodes.first]), self._tensor(nodes.position))
         seen: dict[Site, Tensor] = {}
-        n_layers = len(self._twin.down)
+        n_layers = len(self._bare.down)
 
         for layer in range(n_layers + 1):
             if layer in stages:
-                resid, nodes = self._enter(resid, nodes, stages[layer]), stages[layer]
+                resid = self._enter(resid, nodes, stages[layer])
+                nodes = stages[layer]
                 row, position, read = map(self._tensor, (nodes.row, nodes.position, nodes.of_token[reads]))
                 chunks = self._chunks(nodes, row, position, self._tensor(embedded.of_token[nodes.first]))
-            if (site := Site("unwritten", layer - 1)) in watch:
+            if (site := Site("unedited", layer - 1)) in watch:
                 seen[site] = watch[site](resid[read])
             site = Site("resid", layer - 1)
             resid = self._edits.apply(site, resid, row, position)
@@ -97,46 +109,46 @@ class PackedBatch:
             resid = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
             if neurons:
                 seen[site] = watch[site](torch.cat(neurons)[read])
-            if not self._steps:
-                self._pools.pop(layer, None)
+            if not self._horizon:
+                self._kv_caches.pop(layer, None)
 
         distinct, index = np.unique(nodes.of_token[reads], return_inverse=True)
-        return Readout(resid[self._tensor(distinct)], self._tensor(index), self._twin.unembed, seen, self._head)
+        return Readout(resid[self._tensor(distinct)], self._tensor(index), self._bare.unembed, seen, self._head)
 
     def _enter(
         self, resid: Float[Tensor, "below d_model"], below: Nodes, nodes: Nodes
     ) -> Float[Tensor, "node d_model"]:
-        """The residuals of a stage's nodes: rows part ways here, or join with what is known of them."""
+        """The residuals of a stage's nodes: rows part ways here, or join with their kept residuals."""
         source = below.of_token[nodes.first]
         if np.array_equal(source, np.arange(len(resid))):
             return resid
-        resid, joining = resid[self._tensor(source)], np.flatnonzero(source < 0)
+        resid = resid[self._tensor(source)]
+        joining = np.flatnonzero(source < 0)
         if len(joining):
             runs = np.split(joining, np.flatnonzero(np.diff(nodes.row[joining])) + 1)
-            known = [self._rows[nodes.row[run[0]]].known_at(int(nodes.position[run[0]]), len(run)) for run in runs]
-            resid[self._tensor(joining)] = torch.cat(known)
+            kept = [self._rows[nodes.row[run[0]]].undosed_at(int(nodes.position[run[0]]), len(run)) for run in runs]
+            resid[self._tensor(joining)] = torch.cat(kept)
         return resid
 
     def _chunks(
         self, nodes: Nodes, row: Int[Tensor, "node"], position: Int[Tensor, "node"], origin: Int[Tensor, "node"]
     ) -> list[_Chunk]:
-        # Autograd cannot follow writes into the pool, so a differentiated pass runs in one piece.
-        n = len(row)
-        pieces = 1 if torch.is_grad_enabled() else -(-n // CHUNK_NODES.get(self._device.type, 16384))
-        parts = [slice(n * i // pieces, n * (i + 1) // pieces) for i in range(pieces)]
-        return [_Chunk(p, row[p], position[p], origin[p], Lanes(nodes, p, self._device)) for p in parts]
+        # Autograd cannot follow writes into the KV cache, so a differentiated pass runs in one piece.
+        pieces = 1 if torch.is_grad_enabled() else ceil(len(row) / CHUNK_NODES.get(self._device.type, 16384))
+        parts = even_slices(len(row), pieces)
+        return [_Chunk(p, row[p], position[p], origin[p], AttentionLayout(nodes, p, self._device)) for p in parts]
 
     def _block(
         self,
         layer: int,
         resid: Float[Tensor, "node d_model"],
-        context: Any,
+        context: object,
         nodes: Nodes,
         chunk: _Chunk,
         neurons: list[Tensor] | None,
     ) -> Float[Tensor, "node d_model"]:
-        site, down = Site("mlp", layer), self._twin.down[layer]
-        run = partial(self._twin.block, layer, resid, context, chunk.origin, partial(self._attend, layer, nodes, chunk))
+        site, down = Site("mlp", layer), self._bare.down[layer]
+        run = partial(self._bare.block, layer, resid, context, chunk.origin, partial(self._attend, layer, nodes, chunk))
         if down is None or (neurons is None and site not in self._edits.sites):
             return run()
 
@@ -162,12 +174,14 @@ class PackedBatch:
         window: int | None,
         softcap: float | None,
     ) -> Float[Tensor, "node head d_head"]:
-        if not self._steps and len(k) == len(nodes.first):  # nothing else will attend to these
-            return chunk.lanes.attend(q, torch.stack([k, v], 1), scale, window, softcap)
-        if layer not in self._pools:
-            shape = (len(nodes.first) + self._steps * len(self._rows), 2, *k.shape[1:])
+        if not self._horizon and len(k) == len(nodes.first):  # nothing else will attend to these
+            return chunk.layout.attend(q, torch.stack([k, v], 1), scale, window, softcap)
+        if layer not in self._kv_caches:
+            shape = (len(nodes.first) + self._horizon * len(self._rows), 2, *k.shape[1:])
             lasting = partial(self._scratch.empty, layer, dtype=cache_dtype(k.device, k.dtype), device=k.device)
-            self._pools[layer] = lasting(shape) if self._steps else k.new_empty(shape)
-        pool, first = self._pools[layer], nodes.offset + chunk.part.start
-        pool[first : first + len(k), 0], pool[first : first + len(k), 1] = k, v
-        return chunk.lanes.attend(q.to(pool.dtype), pool, scale, window, softcap).to(q.dtype)
+            self._kv_caches[layer] = lasting(shape) if self._horizon else k.new_empty(shape)
+        kv_cache = self._kv_caches[layer]
+        first = nodes.offset + chunk.part.start
+        kv_cache[first : first + len(k), 0] = k
+        kv_cache[first : first + len(k), 1] = v
+        return chunk.layout.attend(q.to(kv_cache.dtype), kv_cache, scale, window, softcap).to(q.dtype)

@@ -1,0 +1,71 @@
+"""The race."""
+
+from functools import partial
+
+import pytest
+import torch
+from tiny import CONTROLLER, shouting
+
+import tl_window as tw
+from tl_window.ranking.needs import Needs
+from tl_window.ranking.pools import split_prompts
+
+
+@pytest.fixture(scope="module")
+def race(planted):
+    def mine(subject, behavior):
+        return ["L1/F3", CONTROLLER]
+
+    return tw.compare(planted, shouting(), k=2, rankers=[*tw.rankers.RANKERS, mine], known=[CONTROLLER])
+
+
+def test_the_gradient_misses_a_silent_controller_that_curvature_and_the_filter_find(planted, race):
+    row = tw.attribute(planted, shouting(), CONTROLLER).to_frame().iloc[0]
+    assert abs(row.alpha) < 1e-5 < 1 < row.beta
+    table, ranks = race.to_frame().set_index("ranker"), race.tables["ranks"].set_index("ranker")["rank"]
+    assert (table.reason == "").all() and ranks["gradient"] == 16
+    assert table.known[["gradient", "curvature", "causal_filter", "probe", "mine"]].tolist() == [0, 1, 1, 1, 1]
+    assert table.loc["causal_filter", ["picked", "best_rate", "pairs", "inert"]].tolist() == [1, 1.0, 12, 0.0]
+    assert table.rollouts["causal_filter"] > 100 and table.rollouts["gradient"] == 0 < table.backward["gradient"]
+    assert race.funnel.query("ranker == 'mine'").set_index("outcome").neurons.to_dict() == {"inert": 1, "open": 1}
+
+
+def test_a_small_model_needs_no_contrast_for_curvature_or_the_filter(planted):
+    table = tw.compare(planted, shouting(contrast=None), k=2).to_frame().set_index("ranker")
+    assert table.controllers[["gradient", "curvature", "causal_filter"]].tolist() == [0, 1, 1]
+
+
+def test_a_ranker_that_cannot_run_is_listed_with_its_reason(planted):
+    table = tw.compare(planted, shouting(margin=None), k=2).to_frame().set_index("ranker")
+    assert (
+        "no margin" in table.reason["gradient"]
+        and table.controllers.isna()["gradient"]
+        and table.controllers["screen"] == 1
+    )
+
+
+@pytest.mark.parametrize("behavior", [shouting(), shouting(contrast=None), tw.behaviors.operator()], ids=repr)
+def test_the_causal_filter_selects_on_other_prompts_than_it_is_scored_on(behavior):
+    selection, scoring = split_prompts(behavior)
+    assert selection and scoring and not set(selection) & set(scoring)
+
+
+def test_a_ranker_gets_what_it_declares_and_is_tested_on_other_prompts(planted):
+    given = {}
+
+    @Needs(pool=True, selection_prompts=True)
+    def mine(subject, behavior, pool, prompts):
+        given.update(pool=pool, prompts=prompts)
+        return [CONTROLLER]
+
+    behavior = shouting(contrast=None)
+    for ranker, pool in ((mine, 8), (partial(mine, pool=3), 3)):
+        tested = tw.compare(planted, behavior, k=1, rankers=[ranker]).meta["behavior"]["prompts"]
+        assert given["pool"] == pool and sorted(given["prompts"] + tested) == behavior.prompts
+
+
+def test_a_grid_of_scores_is_read_by_layer_and_neuron(planted):
+    grid = torch.zeros(2, 8)
+    grid[0, 5], grid[1, 3] = -2, 1
+    picks = tw.compare(planted, shouting(), k=2, rankers={"grid": lambda subject, behavior: grid}).tables["picks"]
+    assert picks[["target", "score", "outcome"]].to_numpy().tolist() == [["L0/F5", -2, "open"], ["L1/F3", 1, "inert"]]

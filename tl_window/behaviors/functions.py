@@ -1,0 +1,68 @@
+"""The functions that a user brings to judge replies."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, ParamSpec, TypeVar
+
+from tl_window.core.prompts import Prompt
+
+P = ParamSpec("P")
+T = TypeVar("T")
+ReplyTest = Callable[[Prompt, str], bool | None]
+
+
+@dataclass(frozen=True)
+class GroupDetector:
+    """A detector that sees all of one dose's replies: `detect(prompts, replies)` gives a verdict for each."""
+
+    detect: Callable[[list[Prompt], list[str]], Iterable[bool | None]]
+
+
+Detector = ReplyTest | GroupDetector
+
+
+@dataclass(frozen=True)
+class Versioned(Generic[P, T]):
+    """A slow or paid detector or gate, whose verdicts a run's folder keeps under this `name` and `version`.
+
+    Any other function reads the stored replies again on each call. Change the version whenever this one would
+    answer differently.
+    """
+
+    function: Callable[P, T]
+    name: str
+    version: int | str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.function(*args, **kwargs)
+
+
+def name_of(function: object) -> str:
+    """What results call a function. It is a label: two functions may share it."""
+    if isinstance(function, GroupDetector):
+        return name_of(function.detect)
+    if isinstance(function, Versioned):
+        return f"{function.name} (version {function.version})"
+    if isinstance(function, partial):
+        arguments = [repr(argument) for argument in function.args if isinstance(argument, str | int | float)]
+        return f"{name_of(function.func)}({', '.join(arguments)})"
+    return getattr(function, "__name__", type(function).__name__).lstrip("_")
+
+
+def check_detector(detect: Detector | None) -> None:
+    """Refuse, before any long work, what cannot be called as `detect(prompt, reply)`."""
+    if isinstance(detect, GroupDetector):
+        _check_two_arguments(detect.detect)
+    elif detect is not None:
+        _check_two_arguments(detect)
+
+
+def _check_two_arguments(function: Callable[..., object]) -> None:
+    try:
+        inspect.signature(function.function if isinstance(function, Versioned) else function).bind("prompt", "reply")
+    except TypeError:
+        raise TypeError("A detector is a function of two arguments: detect(prompt, reply).") from None
+    except ValueError:  # a builtin that publishes no signature
+        pass

@@ -1,0 +1,253 @@
+"""What the engine does for the rest of the package: generate, teacher-force and differentiate."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_window.core.batching import grouped
+from tl_window.core.progress import Progress
+from tl_window.core.replies import Reply, StopReason, Tokens
+from tl_window.core.settings import EngineSettings, ModelSettings
+from tl_window.engine import fingerprints
+from tl_window.engine.adapter import ModelAdapter, Sizes
+from tl_window.engine.decoding import decode
+from tl_window.engine.derivatives import Derivatives, Pushes
+from tl_window.engine.memory import Footprint, available, is_out_of_memory
+from tl_window.engine.precision import widened
+from tl_window.engine.readout import Readout, Watch
+from tl_window.engine.routing import Route, Router
+from tl_window.engine.rows import Row, Site
+from tl_window.engine.text import Tokenizer
+
+T = TypeVar("T")
+Groups = Sequence[Sequence[Row]]
+PassKind = Literal["forward", "backward", "rollout"]
+
+CHECK_TEXT = "A dose of one neuron turns it, as 1 + 2 = 3."
+KEPT_SHARE = 1 / 8  # of the memory limit, for residuals that outlive their batch
+SCRATCH_SHARE = {"cpu": 1 / 4}  # and for memory that is reused; a GPU's allocator does that itself
+WORKSPACE = 2**25  # bytes that a pass takes however few its rows
+
+
+@dataclass(frozen=True)
+class ForcedBatch:
+    """The `part` of a call's groups that fits in memory, and its `rows`."""
+
+    part: slice
+    rows: Sequence[Row]
+    _route: Route
+
+    def run(self, watch: Watch | None = None) -> Readout:
+        """One teacher-forced pass over the rows, which keeps what `watch` asks for."""
+        return self._route.open(self.rows, horizon=0).prefill(watch or {})
+
+
+class Engine:
+    """Runs rows through one model, in batches that fit in memory. Threads take turns on the model.
+
+    `memory` is the most bytes that a call may take, and `batch_rows` the most rows in a batch. `passes` counts the
+    rows that have run.
+    """
+
+    def __init__(self, model: Any, *, chat: bool | None, memory: float | None, fast: bool, cache: bool) -> None:
+        self._adapter = ModelAdapter(model)
+        self.model = model
+        self.sizes: Sizes = self._adapter.sizes
+        self.tokenizer = Tokenizer(self._adapter, chat)
+        self._check_tokens = self.tokenizer.encode(CHECK_TEXT)[:10]
+        self._router = Router(self._adapter, self._check_tokens, fast, cache)
+        self._cache = cache
+        self.memory = memory
+        self.batch_rows = 640 if self.device.type == "cpu" else 4096
+        self.passes: Counter[PassKind] = Counter()
+
+    @property
+    def device(self) -> torch.device:
+        return self._adapter.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._adapter.dtype
+
+    @property
+    def route(self) -> str:
+        """Whether the next call takes the fast route, and if not, why."""
+        return self._router.choose().description
+
+    def writes(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
+        """Every neuron's write vector v in a layer. It shares the model's storage."""
+        return self._adapter.writes(layer)
+
+    def hook_name(self, site: Site) -> str:
+        """The TransformerLens hook point at which a site is dosed and read."""
+        return self._adapter.hook_name(site)
+
+    def without_weight(self, layer: int, neuron: int, dimension: int) -> AbstractContextManager[None]:
+        """Inside, the model runs as if one entry of a down-projection were zero."""
+        return self._adapter.without_weight(layer, neuron, dimension)
+
+    def describe(self) -> tuple[ModelSettings, EngineSettings]:
+        """What a result keeps of the model, and of where it ran."""
+        with self._adapter.lock:
+            model = fingerprints.describe(self._adapter, self.tokenizer)
+            return model, EngineSettings(self.route, self._router.kernel, str(self.device))
+
+    def fingerprint(self, prompts: Sequence[Tokens], horizon: int) -> fingerprints.Fingerprint:
+        """What must be the same for the model's replies to be: its weights, and how it acts on these prompts."""
+        with self._adapter.lock, torch.no_grad():
+            hooks = None
+            if self._adapter.user_hooks():
+                route = self._router.reproducible()
+                rows = fingerprints.rows_for_hooks(self._adapter, prompts)
+                digests = partial(fingerprints.activation_digests, self._adapter, route, horizon)
+                hooks = self._for_each_row(rows, digests, route, "checking the hooks", horizon)
+            return fingerprints.take(self._adapter, self.tokenizer, self._check_tokens, hooks)
+
+    def generate(
+        self, rows: Sequence[Row], horizon: int, *, loop_length: int = 0, keep_undosed: bool = False
+    ) -> list[Reply]:
+        """Each row's greedy reply of up to `horizon` tokens, its forced opening included.
+
+        A reply is cut short once its last `loop_length` tokens are one loop, unless that is 0. `keep_undosed` asks for
+        the residuals that an undosed pass over the replies could start from, if they take little memory.
+        """
+        with self._adapter.lock, torch.no_grad():
+            route = self._router.choose()
+            kept_bytes = len(rows) * horizon * self.sizes.d_model * self.dtype.itemsize
+            keep = keep_undosed and route.is_fast and kept_bytes <= KEPT_SHARE * self._memory_limit()
+
+            def replies_to(batch: Sequence[Row]) -> list[Reply]:
+                opened = route.open(batch, horizon)
+                return decode(opened, self._adapter, self.tokenizer, batch, horizon, loop_length, keep)
+
+            replies = self._for_each_row(rows, replies_to, route, "generating", horizon, kept_bytes if keep else 0)
+            # An overflow can reach other rows through a state they share, so only a row's own run convicts it.
+            for i, reply in enumerate(replies):
+                if reply.stop == StopReason.NON_FINITE and len(rows) > 1:
+                    (replies[i],) = replies_to([rows[i]])
+            self.passes["rollout"] += len(rows)
+        return replies
+
+    def teacher_force(self, groups: Groups, read: Callable[[ForcedBatch], T], description: str) -> Iterator[T]:
+        """What `read` makes of each batch of `groups`. A group's rows always stay together.
+
+        A batch that runs out of memory is halved and read again, so `read` must leave no trace of a failed try.
+        """
+        route = self._router.choose()
+
+        @torch.no_grad()
+        def work(part: slice) -> T:
+            rows = [row for group in groups[part] for row in group]
+            result = read(ForcedBatch(part, rows, route))
+            self.passes["forward"] += len(rows)
+            return result
+
+        return self._in_batches(groups, work, route, description)
+
+    def differentiate(
+        self,
+        groups: Groups,
+        objective: Callable[[ForcedBatch], Float[Tensor, ""]],
+        layers: Sequence[int],
+        curved: Sequence[tuple[int, Float[Tensor, "d_model"]]] = (),
+        start: int | None = None,
+    ) -> Derivatives:
+        """The sum of `objective` over batches of `groups`, with its gradient in the residual leaving each of
+        `layers`, and its curvature along each (layer, vector) in `curved`. The residual moves from step `start` on.
+
+        It runs in fp32 or wider, whatever the caller has switched off.
+        """
+        route = self._router.choose()
+
+        def work(part: slice) -> Derivatives:
+            with self._recording_gradients():
+                pushes = Pushes(self.sizes, self.device, layers, start)
+                rows = [replace(row, edits=row.edits + pushes.edits) for group in groups[part] for row in group]
+                found = pushes.derivatives(objective(ForcedBatch(part, rows, route)), curved)
+            self.passes["forward"] += len(rows)
+            self.passes["backward"] += (1 + len(curved)) * len(rows)
+            return found
+
+        total, *others = self._in_batches(groups, work, route, "differentiating", graphs=4 if curved else 1)
+        return sum(others, total)
+
+    @contextmanager
+    def _recording_gradients(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.enable_grad(), widened(self.dtype):
+            yield
+
+    def _for_each_row(
+        self,
+        rows: Sequence[Row],
+        work: Callable[[Sequence[Row]], list[T]],
+        route: Route,
+        description: str,
+        horizon: int,
+        held: int = 0,
+    ) -> list[T]:
+        """One answer for each row, from batches that will grow by `horizon` tokens."""
+
+        def answers(numbers: list[int]) -> Iterator[T]:
+            alike = [rows[i] for i in numbers]
+            groups = [[row] for row in alike]
+            for batch in self._in_batches(groups, lambda part: work(alike[part]), route, description, horizon, held):
+                yield from batch
+
+        # Without a cache, a user's hook may index positions, so only rows of one length go together.
+        by_length = grouped(range(len(rows)), lambda i: 0 if self._cache else len(rows[i].tokens))
+        found: dict[int, T] = {}
+        for numbers in by_length.values():
+            found.update(zip(numbers, answers(numbers), strict=True))
+        return [found[i] for i in range(len(rows))]
+
+    def _in_batches(
+        self,
+        groups: Groups,
+        work: Callable[[slice], T],
+        route: Route,
+        description: str,
+        horizon: int = 0,
+        held: int = 0,
+        graphs: int = 0,
+    ) -> Iterator[T]:
+        """Call `work` on slices of `groups` that fit in memory.
+
+        Rows will grow by `horizon` tokens, `held` bytes are spoken for, and autograd will keep `graphs` passes'
+        worth of activations.
+        """
+        footprint = Footprint(self._adapter, route.is_fast, horizon, graphs)
+        limit = self._memory_limit()
+        with self._adapter.lock:
+            scratch = self._router.scratch.allow(SCRATCH_SHARE.get(self.device.type, 0) * limit)
+        limit -= held + scratch + min(WORKSPACE, limit / 4)
+        start = 0
+        with Progress(description, len(groups)) as progress:
+            while start < len(groups):
+                stop, cost = footprint.largest_batch(groups, start, limit, self.batch_rows)
+                with self._adapter.lock:
+                    try:
+                        with progress.part(stop - start):
+                            result = work(slice(start, stop))
+                    except (MemoryError, RuntimeError) as error:
+                        if not is_out_of_memory(error):
+                            raise
+                        if stop - start == 1:
+                            raise MemoryError(
+                                "One row alone does not fit in memory. Shorten the prompts or the horizon, or load "
+                                "the model in bfloat16."
+                            ) from error
+                        limit = cost / 2
+                        self._router.scratch.allow(0)
+                        continue
+                start = stop
+                yield result
+
+    def _memory_limit(self) -> float:
+        return self.memory or available(self.device)

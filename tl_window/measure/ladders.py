@@ -1,0 +1,58 @@
+"""Run every prompt at every dose."""
+
+from numpy.typing import ArrayLike
+
+from tl_window.behaviors.behavior import Behavior
+from tl_window.core.checks import check_rows
+from tl_window.core.doses import Mode, as_floats, check_dose
+from tl_window.core.geometry import ladder
+from tl_window.core.targets import Targets
+from tl_window.measure.experiments import Experiment
+from tl_window.measure.recording import recorded
+from tl_window.measure.sweeps import Sweep, assemble, checked_targets, take_up
+from tl_window.model.subject import Subject
+from tl_window.scoring.gates import Gate
+from tl_window.storage.files import PathLike
+
+
+def sweep(
+    subject: Subject,
+    targets: Targets,
+    behavior: Behavior,
+    g: ArrayLike | None = None,
+    mode: Mode | None = "inject",
+    gate: Gate = "default",
+    *,
+    start: int | None = None,
+    out: PathLike | None = None,
+) -> Sweep:
+    """Every prompt's reply under each target at each signed dose in `g`, in budgets; by default `tw.ladder()`.
+
+    `mode` and `start` are as for `Dose`, except that dose 0 is always the undosed model; `mode=None` picks as
+    `find_windows` does. With `out`, replies are kept in that folder, and any later call runs only those it lacks.
+    """
+    found = checked_targets(subject, targets, mode, start)
+    doses = sorted(set(as_floats(ladder() if g is None else g)))
+    if not doses:
+        raise ValueError("g is empty. Pass signed doses such as g=[-0.4, 0, 0.4], or leave it out for the ladder.")
+    for dose in doses:
+        check_dose(found[0], dose, "inject")
+    check_rows(len(found) * len(doses) * len(behavior.prompts))
+    keys = [target.key for target in found]
+    planned = Experiment.of(subject, behavior, "sweep", gate, mode=mode, start=start, targets=keys, g=doses)
+
+    with recorded(planned, out) as experiment:
+        about_targets = take_up(experiment, found)
+        given = [experiment.dose(target, dose) for target in found for dose in doses if dose != 0]
+        requests = [request for dose in given for request in experiment.on_every_prompt(dose)]
+        if len(requests) > subject.engine.batch_rows:
+            # A fault in the detector should show on the first replies, not after the last.
+            baseline = experiment.baseline()
+            dosed = experiment.run(requests, "sweeping")
+        else:
+            scored = experiment.run(experiment.on_every_prompt() + requests, "sweeping")
+            baseline, dosed = scored[: len(behavior.prompts)], scored[len(behavior.prompts) :]
+        result = assemble(experiment, baseline, dosed, about_targets, with_zero=0 in doses)
+        if folder := experiment.store.folder:
+            result.save(folder / "sweep.parquet")
+    return result

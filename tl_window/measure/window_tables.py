@@ -1,0 +1,133 @@
+"""The pipeline's last step: a sweep's windows, a row per branch."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from tl_window.core.checks import check_share
+from tl_window.core.settings import Settings
+from tl_window.core.stats import wilson
+from tl_window.measure.edges import Edges, edge_intervals, likely_edges
+from tl_window.measure.responses import DoseResponse, dose_responses, gated
+from tl_window.measure.sweeps import Sweep
+from tl_window.measure.tables import controlled
+from tl_window.measure.verdicts import UNMEASURED, Verdict, baseline_fault, peak_dose, settled_doses, verdict_of
+from tl_window.storage.result import Result
+
+
+class Windows(Result, kind="Windows"):
+    """A row per target and sign. `trigger`, `control_end` and `ceiling` are cosines, and `peak` is the highest
+    share of prompts both hit and coherent, at the dose `g`. An edge that was not reached is NaN, and then lies
+    above its `_above` column. `_low` and `_high` bound an interval. `sweep` has the replies."""
+
+    shown = ("target", "sign", "verdict", "trigger", "control_end", "ceiling", "peak", "g", "controls_open", "sample")
+
+    @property
+    def sweep(self) -> Sweep:
+        """The replies that these windows were read from."""
+        tables = self.tables
+        return Sweep(tables["replies"], self.settings, baseline=tables["baseline"], targets=tables["targets"])
+
+    @property
+    def controllers(self) -> list[str]:
+        """The targets with an open window, in the table's order."""
+        return list(dict.fromkeys(self._table.target[self._table.verdict == Verdict.OPEN]))
+
+    def summary(self) -> str:
+        verdicts = self._table.verdict
+        if verdicts.nunique() == 1 and verdicts[0] in UNMEASURED:
+            return f"nothing to measure. {Verdict(verdicts[0]).reason}"
+        text = f"{(verdicts == Verdict.OPEN).sum()} of {len(self)} branches open"
+        if undetermined := (verdicts == Verdict.UNDETERMINED).sum():
+            text += f", {undetermined} undetermined"
+        details = self.settings.details
+        if "scanned" in details:
+            text = f"{details['scanned']:,} neurons scanned, {details['scored']:,} scored; {text}"
+        return text
+
+    def best(self) -> pd.DataFrame:
+        """Each target's better branch, indexed by target."""
+        return self.ranked().to_frame().drop_duplicates("target").set_index("target")
+
+    def ranked(self) -> "Windows":
+        """Open windows first, by peak and then by width; the others by peak."""
+        table = self._table.assign(closed=self._table.verdict != Verdict.OPEN)
+        order = table.sort_values(["closed", "peak", "width"], ascending=[True, False, False], kind="stable").index
+        return Windows(self._table.loc[order], self.settings, **self.tables)
+
+
+def windows(sweep: Sweep, level: float | None = None) -> Windows:
+    """Each target's window on each sign, with edges in cosine. `level` overrides the behaviour's own."""
+    settings = sweep.settings
+    if level is not None:
+        check_share("level", level)
+        settings = settings.with_behavior(replace(settings.behavior, level=level))
+    if settings.behavior.detect is None:
+        raise ValueError("This sweep has no detector. Score it first: tw.windows(sweep.rescore(detect)).")
+    if len(sweep) and not sweep.to_frame().g.any():
+        raise ValueError("This sweep has only dose 0. Sweep other doses too, or leave g out for the ladder.")
+    fault = baseline_fault(gated(sweep.tables["baseline"]), settings)
+    rows = [_row(response, fault or verdict_of(response, settings), settings) for response in dose_responses(sweep)]
+    table = pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*Windows.shown, "width"])
+    return Windows(table, settings, replies=sweep.to_frame(), **sweep.tables)
+
+
+def _row(response: DoseResponse, verdict: Verdict, settings: Settings) -> dict[str, object]:
+    outcomes, criteria = response.outcomes, settings.criteria
+    edges, bounds = _edge_columns(response, verdict, settings)
+    if verdict in UNMEASURED:
+        edges, bounds = dict.fromkeys(edges, np.nan), dict.fromkeys(bounds, np.nan)
+
+    peak, control = peak_dose(response, criteria), outcomes.rate(outcomes.controlled)
+    hits = round(outcomes.count(outcomes.controlled)[peak])
+    peak_low, peak_high = wilson(hits, outcomes.prompts_run[peak], criteria.confidence)
+    g = response.g[peak] if peak > 0 else np.nan
+    samples = response.rows[(response.rows.g == g) & controlled(response.rows)]
+    return {
+        "target": response.target,
+        "sign": response.sign,
+        "verdict": str(verdict),
+        **edges,
+        "peak": control[peak],
+        "g": g,
+        "sample": next(iter(samples.reply), ""),
+        "sample_prompt": next(iter(samples.prompt), ""),
+        **bounds,
+        "peak_low": float(peak_low),
+        "peak_high": float(peak_high),
+        "baseline": control[0],
+        "budget": response.budget,
+        "c0": response.c0,
+        "reach": response.drive_limit,
+        "coordinate": response.coordinate,
+    }
+
+
+def _edge_columns(
+    response: DoseResponse, verdict: Verdict, settings: Settings
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The three edges, and the columns that bound them."""
+    outcomes, criteria, level = response.outcomes, settings.criteria, settings.behavior.level
+    numbers = likely_edges(outcomes, level, criteria)
+    coherent_up_to = cleared_up_to = float(np.nanmax(response.cosine, initial=0))
+    if verdict == Verdict.UNDETERMINED:
+        settled, collapsed = settled_doses(response, settings), outcomes.first_collapsed(criteria)
+        unknown = np.array(np.nan)
+        numbers = Edges(trigger=unknown, control_end=unknown, ceiling=unknown)
+        cleared_up_to = response.cosine[settled - 1]
+        coherent_up_to = response.cosine[collapsed - 1]
+
+    trigger, control_end, ceiling = map(float, numbers.in_cosine(response.cosine))
+    control_is_unended = np.isnan(control_end) and not np.isnan(trigger)
+    bounds = {
+        "trigger_above": np.fmin(ceiling, cleared_up_to) if np.isnan(trigger) else np.nan,
+        "control_end_above": coherent_up_to if control_is_unended else np.nan,
+        "ceiling_above": coherent_up_to if np.isnan(ceiling) else np.nan,
+        "width": np.fmin(control_end, coherent_up_to) - trigger,
+    }
+    for name, (low, high) in edge_intervals(outcomes, response.cosine, level, criteria).items():
+        bounds |= {f"{name}_low": low, f"{name}_high": high}
+    for name, edge in numbers.in_cosine(response.measured)._asdict().items():
+        bounds[f"{name}_measured"] = float(edge)
+    return {"trigger": trigger, "control_end": control_end, "ceiling": ceiling}, bounds

@@ -1,0 +1,91 @@
+"""How the model differs between prompts that show a behaviour and prompts that do not."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from einops import reduce
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_window.behaviors.behavior import Behavior
+from tl_window.engine import ForcedBatch, Row, Site
+from tl_window.model.features import FeatureSet, FeatureValues
+from tl_window.model.subject import Subject
+
+REPLY_TOKENS = 10
+
+
+class ContrastRows(NamedTuple):
+    with_it: Sequence[Row]
+    without_it: Sequence[Row]
+
+
+class Gap(NamedTuple):
+    """A mean with the behaviour minus the mean without: at the last prompt token, and over the reply."""
+
+    prompt: FeatureValues
+    reply: FeatureValues
+
+
+def contrast_rows(subject: Subject, behavior: Behavior, reply_tokens: int = REPLY_TOKENS) -> ContrastRows:
+    """Each side's prompts with the model's own undosed replies, read from the last prompt token on."""
+    with_it, without_it = behavior.need_contrast()
+    rows = [Row(ids) for ids in subject.encode(with_it + without_it, reply_tokens, behavior.system)]
+    if reply_tokens:
+        rows = [
+            Row(row.prompt, opening=reply.tokens, reads=tuple(range(len(reply.tokens) + 1)))
+            for row, reply in zip(rows, subject.engine.generate(rows, reply_tokens), strict=True)
+        ]
+    return ContrastRows(rows[: len(with_it)], rows[len(with_it) :])
+
+
+def activation_gaps(features: FeatureSet, rows: ContrastRows) -> Gap:
+    """Δa of every feature."""
+    return Gap(*torch.cat(_mean_differences(features.subject, rows, features.readers()), -1))
+
+
+def readout_axes(subject: Subject, rows: ContrastRows) -> Float[Tensor, "layer d_model"]:
+    """Per layer, the difference between the two sides' mean residuals, over the places that the screen reads."""
+    readers = {Site("resid", layer): Tensor.float for layer in range(subject.n_layers)}
+    gaps = torch.stack(_mean_differences(subject, rows, readers))
+    return subject.visible(reduce(gaps, "layer place d_model -> layer d_model", "mean"))
+
+
+def _mean_differences(
+    subject: Subject, sides: ContrastRows, readers: Mapping[Site, Callable[[Tensor], Tensor]]
+) -> list[Float[Tensor, "2 _"]]:
+    """For each site, the gap in what its reader gives, at the prompt and over the reply. Only sums are kept."""
+    rows = [*sides.with_it, *sides.without_it]
+    weights = _read_weights(sides.with_it, sign=1) + _read_weights(sides.without_it, sign=-1)
+
+    def weighted_sum(reader: Callable[[Tensor], Tensor], weight: Tensor, values: Tensor) -> Float[Tensor, "2 _"]:
+        return weight.T @ reader(values).float()
+
+    def read(batch: ForcedBatch) -> list[Tensor]:
+        weight = torch.tensor([pair for row in weights[batch.part] for pair in row], device=subject.engine.device)
+        seen = batch.run({site: partial(weighted_sum, reader, weight) for site, reader in readers.items()}).seen
+        return [seen[site].cpu() for site in readers]
+
+    batches = subject.engine.teacher_force([[row] for row in rows], read, "screening")
+    totals = next(batches)
+    for sums in batches:
+        totals = [total + more for total, more in zip(totals, sums, strict=True)]
+    if not all(total.isfinite().all() for total in totals):
+        raise ValueError("The contrast prompts gave activations that are not finite. Load the model in a wider dtype.")
+    return totals
+
+
+def _read_weights(rows: Sequence[Row], sign: int) -> list[list[tuple[float, float]]]:
+    """For each read of each row, its weight in the prompt's mean and in the reply's.
+
+    Every prompt counts equally, however long its reply.
+    """
+    replied = sum(bool(row.opening) for row in rows)
+    weights = []
+    for row in rows:
+        at_prompt = [(sign / len(rows), 0.0)]
+        in_reply = [(0.0, sign / replied / len(row.opening)) for _ in row.opening]
+        weights.append(at_prompt + in_reply)
+    return weights
