@@ -13,8 +13,8 @@ import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
 
 
-def measure(call, budget, neurons, prompts, filler=0, horizon=16):
-    subject = tw.calibrate(tw.load(SMALL, "cpu"), QUESTIONS[:1], memory=budget * 1e6)
+def measure(call, megabytes, neurons, prompts, filler=0, horizon=16):
+    subject = tw.calibrate(tw.load(SMALL, "cpu"), QUESTIONS[:1], memory=megabytes * 1e6)
     texts = [f"{100 + i}. {'I have a question. ' * filler}{QUESTIONS[i % 12]}" for i in range(prompts)]
     behavior = tw.Behavior(texts, margin=tw.Margin("1", "The"), horizon=horizon)
     targets = [tw.Neuron(15, i) for i in range(neurons)]
@@ -35,7 +35,7 @@ def measure(call, budget, neurons, prompts, filler=0, horizon=16):
     about = (
         f"{call}, {neurons} neurons, {prompts} prompts of {subject.tokens(texts).shape[1]} tokens, horizon {horizon}"
     )
-    print(f"{about}: {seconds:.1f} s, grew {(max(sizes) - sizes[0]) / 1e6:.0f} of {budget} MB", flush=True)
+    print(f"{about}: {seconds:.1f} s, grew {(max(sizes) - sizes[0]) / 1e6:.0f} of {megabytes} MB", flush=True)
 
 
 CASES = [

@@ -20,7 +20,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 KINDS = [(family, "bridge") for family in tiny.CONFIGS]
-KINDS += [(family, "hooked") for family in tiny.CONFIGS if tiny.HAS_HOOKED and family != "qwen3_5"]
+KINDS += [(family, "hooked") for family in tiny.CONFIGS if tiny.HAS_HOOKED and family not in tiny.BRIDGE_ONLY]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,10 +36,7 @@ class Case:
     family: str
     plain: Any
     subject: Any
-
-    @property
-    def is_hooked(self):
-        return type(self.subject.model).__name__ == "HookedTransformer"
+    kind: str = "bridge"
 
 
 @pytest.fixture(scope="session", params=KINDS, ids="-".join)
@@ -48,7 +45,7 @@ def case(request, tmp_path_factory):
     family, kind = request.param
     plain = tiny.plain(family)
     model = tiny.bridge(plain) if kind == "bridge" else tiny.hooked(plain, tmp_path_factory.mktemp("model"))
-    return Case(family, plain, tw.calibrate(model, tiny.PROMPTS))
+    return Case(family, plain, tw.calibrate(model, tiny.PROMPTS), kind)
 
 
 @pytest.fixture(scope="session")

@@ -68,6 +68,11 @@ def test_the_docs_name_every_public_function_verdict_and_criterion():
     assert [name for name in names if f"`{name}`" not in PAGES["concepts.md"]] == []
 
 
+def test_every_ranker_has_a_row_in_the_table():
+    rows = " ".join(re.findall(r"^\| (`.+?`) \|", PAGES["rankers.md"].partition("## Measured")[0], re.M))
+    assert set(re.findall(r"\w+", rows)) == set(tw.rankers.RANKERS)
+
+
 def test_every_file_that_the_architecture_page_names_exists():
     paths = re.findall(r"`([\w/]+(?:\.pyi?|\.md|/))`", PAGES["architecture.md"])
     assert len(paths) > 20

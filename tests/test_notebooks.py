@@ -11,7 +11,7 @@ pytestmark = pytest.mark.notebooks
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 REDUCED = """
-MODEL, GATE, OTHERS = "HuggingFaceTB/SmolLM2-135M-Instruct", "L25/F978", ["L26/F7"]
+MODEL, CONTROLLER, OTHERS = "HuggingFaceTB/SmolLM2-135M-Instruct", "L25/F978", ["L26/F7"]
 K, POOL, N, HORIZON, FITTED = 1, 2, 2, 6, 3
 """
 HOOKED = f"""
@@ -26,8 +26,10 @@ model = hooked_transformer(MODEL)
 def execute(path, replace=None):
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
-        cell.source += REDUCED * ("parameters" in cell.metadata.get("tags", ()))
-        cell.source = replace if replace and "tw.load" in cell.source else cell.source
+        if "parameters" in cell.metadata.get("tags", ()):
+            cell.source += REDUCED
+        if replace and "tw.load" in cell.source:
+            cell.source = replace
     NotebookClient(notebook, timeout=600).execute()
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 

@@ -48,7 +48,10 @@ CONFIGS = {
     "gemma3": lambda: hf.Gemma3TextConfig(**_SLIDING, tie_word_embeddings=False),
     "olmo2": lambda: hf.Olmo2Config(**_SIZE),
 }
-POST_NORM = {"gemma2", "gemma3", "olmo2"}
+POST_NORM = {"gemma2", "gemma3", "olmo2"}  # a norm follows the MLP
+LAYER_NORM = {"gpt2", "neox"}  # the norms subtract the mean
+BRIDGE_ONLY = {"qwen3_5"}  # TransformerLens 3.9 has no HookedTransformer for it
+OWN_HOOKS = {("qwen3_5", "bridge"), ("olmo2", "hooked")}  # the fast route does not fit
 OTHER_CONFIGS = {
     "square": lambda: hf.LlamaConfig(**_GROUPED | {"intermediate_size": 32}),
     "square_conv": lambda: hf.GPT2Config(**_SIZE, n_inner=32),

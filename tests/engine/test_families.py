@@ -31,7 +31,7 @@ def replies_in_one_batch(subject, schedules, prompts, horizon):
 def test_uneven_rows_under_every_schedule_match_solo_uncached_runs_on_both_routes(case):
     prompts = [PROMPTS[0], PROMPTS[3]]
     expected = [tiny.reference_reply(case.plain, case.subject, p, doses, 6) for doses in SCHEDULES for p in prompts]
-    assert len(set(expected)) > 6
+    assert len(set(expected)) > 6, "These replies are too alike to test with. Try tie_word_embeddings=False."
     assert replies_in_one_batch(case.subject, SCHEDULES, prompts, 6) == expected
     assert (
         replies_in_one_batch(tw.calibrate(case.subject.model, PROMPTS, fast=False), SCHEDULES, prompts, 6) == expected
@@ -39,7 +39,7 @@ def test_uneven_rows_under_every_schedule_match_solo_uncached_runs_on_both_route
 
 
 def test_the_fast_route_is_taken_where_the_docs_say(case):
-    own_hooks = case.family == "qwen3_5" or (case.family == "olmo2" and case.is_hooked)
+    own_hooks = (case.family, case.kind) in tiny.OWN_HOOKS
     assert (case.subject.route != "fast") == own_hooks, case.subject.route
 
 
@@ -82,7 +82,10 @@ def test_the_verdict_says_when_the_drive_is_capped(case):
 
 
 def test_the_budget_is_the_median_reply_norm_over_the_write_norm(case):
-    norms, centre = ([], (lambda x: x - x.mean(-1, keepdim=True)) if case.family in ("gpt2", "neox") else (lambda x: x))
+    def centre(x):
+        return x - x.mean(-1, keepdim=True) if case.family in tiny.LAYER_NORM else x
+
+    norms = []
     for row in case.subject.generic:
         with torch.no_grad():
             resid = case.plain(torch.tensor([row.prompt + row.opening]), output_hidden_states=True).hidden_states[
@@ -139,7 +142,7 @@ def test_alpha_and_beta_match_finite_differences_on_both_routes(case):
 
 
 def test_half_precision_derivatives_equal_those_of_the_same_weights_in_fp32(case):
-    if case.is_hooked:
+    if case.kind == "hooked":
         half = copy.deepcopy(case.subject.model).to(torch.bfloat16, print_details=False)
         wide = copy.deepcopy(half).to(torch.float32, print_details=False)
     else:

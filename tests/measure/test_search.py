@@ -74,7 +74,7 @@ def missed_share(hits_by_dose, trials=400):
         for dose, hits in enumerate(hits_by_dose, first):
             hit[dose, rng.permutation(12)[:hits]] = True
         coherent = np.broadcast_to(np.arange(len(DOSES))[:, None] < 12, hit.shape)
-        missed += searched(hit, coherent).proven_control().max() < 0.5
+        missed += searched(hit, coherent).lowest_control().max() < 0.5
     return missed / trials
 
 
@@ -97,7 +97,7 @@ def test_the_search_finds_a_noisy_ceiling_within_a_dose_and_never_opens_what_the
     seen, collapsed = searched(hit, coherent), coherent.mean(1) < 0.5
     ceiling = collapsed.argmax() if collapsed.any() else len(DOSES)
     assert abs(seen.first_collapsed(tw.Criteria()) - ceiling) <= 1 and seen.n_doses <= max(12, ceiling + 4)
-    assert (seen.proven_control() <= (hit & coherent).mean(1)[: seen.n_doses]).all()
+    assert (seen.lowest_control() <= (hit & coherent).mean(1)[: seen.n_doses]).all()
 
 
 def test_the_searchs_first_prompts_are_a_criterion(planted):

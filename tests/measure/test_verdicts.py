@@ -11,7 +11,7 @@ import tl_window as tw
 from tl_window.measure.outcomes import Outcomes
 
 
-def made_up(rungs, baseline=(0, 12), readable=12, reach=1.0):
+def made_up(doses, baseline=(0, 12), readable=12, reach=1.0):
     """A sweep of 12 prompts from {nominal cosine: (hits, coherent replies)}. The first prompts count."""
 
     def rows(cosine, hits, coherent, readable=12):
@@ -44,13 +44,13 @@ def made_up(rungs, baseline=(0, 12), readable=12, reach=1.0):
         ]
     )
     return tw.Sweep(
-        pd.concat(rows(c, *n) for c, n in rungs.items()), settings, baseline=rows(0, *baseline, readable), targets=about
+        pd.concat(rows(c, *n) for c, n in doses.items()), settings, baseline=rows(0, *baseline, readable), targets=about
     )
 
 
-def ladder_with(rungs, **options):
-    """A sweep with a coherent miss at every tenth of the cosine, except for `rungs`."""
-    return made_up({tenth / 10: (0, 12) for tenth in range(1, 10)} | rungs, **options)
+def ladder_with(doses, **options):
+    """A sweep with a coherent miss at every tenth of the cosine, except for `doses`."""
+    return made_up({tenth / 10: (0, 12) for tenth in range(1, 10)} | doses, **options)
 
 
 def only(sweep):
@@ -100,12 +100,12 @@ counts = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12)), min_size=1,
 
 
 @given(counts)
-def test_any_sweep_gives_the_window_that_a_plain_walk_up_the_ladder_finds(rungs):
-    row = only(made_up({(i + 1) / 10: pair for i, pair in enumerate(rungs)}))
-    collapse = next((i for i, (_, coherent) in enumerate(rungs) if coherent < 6), None)
-    trigger = next((i for i, pair in enumerate(rungs[:collapse]) if min(pair) >= 6), None)
-    for edge, rung in ((row.ceiling, collapse), (row.trigger, trigger)):
-        assert np.isnan(edge) if rung is None else rung / 10 - 1e-9 <= edge <= (rung + 1) / 10 + 1e-9
+def test_any_sweep_gives_the_window_that_a_plain_walk_up_the_ladder_finds(doses):
+    row = only(made_up({(i + 1) / 10: pair for i, pair in enumerate(doses)}))
+    collapse = next((i for i, (_, coherent) in enumerate(doses) if coherent < 6), None)
+    trigger = next((i for i, pair in enumerate(doses[:collapse]) if min(pair) >= 6), None)
+    for edge, dose in ((row.ceiling, collapse), (row.trigger, trigger)):
+        assert np.isnan(edge) if dose is None else dose / 10 - 1e-9 <= edge <= (dose + 1) / 10 + 1e-9
     assert (row.verdict == "open") == (trigger is not None)
     assert not row.trigger > row.control_end + 1e-9 and not row.control_end > row.ceiling + 1e-9
 
@@ -180,5 +180,5 @@ def test_a_prompt_counts_once_however_many_draws_it_has():
         3, dose=[0] * 5, prompt=[0, 0, 0, 0, 1], draw=[0, 1, 2, 3, 0], hit=[1, 1, 1, 0, 0], coherent=True
     )
     assert outcomes.was_run.shape == (1, 3, 4) and outcomes.prompts_run.tolist() == [2]
-    rates = outcomes.proven_control(), outcomes.rate(outcomes.controlled), outcomes.possible_control()
+    rates = outcomes.lowest_control(), outcomes.rate(outcomes.controlled), outcomes.highest_control()
     assert np.concatenate(rates) == pytest.approx([0.75 / 3, 0.75 / 2, 1.75 / 3])

@@ -92,3 +92,11 @@ def test_token_views_draw_offline_and_show_hostile_text_as_text(visit, hostile, 
         page = visit(tmp_path / "view.html")
         assert HOSTILE in page.text_content(".tl-window-tokens").replace("\xa0", " ")
         assert page.locator("[data-tokens] span").count() > 20 and page.locator("img").count() == 0
+
+
+def test_bars_are_labelled_by_whatever_columns_name_the_conditions(planted):
+    stacked = tw.stack(planted, [tw.Dose(CONTROLLER, 0.5)], shouting())
+    renamed = tw.Result(stacked.to_frame().rename(columns={"k": "start"}), stacked.settings)
+    (ax,) = tw.plot.rates(renamed).axes
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["start = 0", "start = 1, L0/F5"]
+    assert [bar.get_width() for bar in ax.patches] == [0, 1]

@@ -105,7 +105,7 @@ LAYER = 2
 
 @pytest.fixture(scope="module")
 def by_hand(llama):
-    """One layer's writes, budgets, Δa and α, and the last layer's readout axis, from plain transformers alone."""
+    """The writes, budgets, Δa and α of `LAYER`, and any layer's readout axis, from plain transformers alone."""
     writes = tiny.down_projection(llama.plain, LAYER).weight.detach().T
     a, b, c, d = (activations(llama, prompt)[0] for prompt in PROMPTS)
 
@@ -128,25 +128,26 @@ def by_hand(llama):
         return writes @ torch.autograd.grad(margin(push, start), push)[0]
 
     @torch.no_grad()
-    def final_residual(prompt):
+    def mean_residual(prompt, layer):
         ids, seen = llama.subject.tokens([prompt]), []
         whole = llama.plain.generate(ids, max_new_tokens=10, do_sample=False)
-        with tiny.blocks(llama.plain)[-1].register_forward_hook(lambda _, __, x: seen.append(x[0])):
+        with tiny.blocks(llama.plain)[layer].register_forward_hook(lambda _, __, x: seen.append(x[0])):
             llama.plain(whole[:, :-1] if whole[0, -1] in (1, 3) else whole)
         return seen[0][ids.shape[1] - 1] + seen[0][ids.shape[1] :].mean(0)
 
-    axis = sum(sign * final_residual(prompt) for sign, prompt in zip((1, 1, -1, -1), PROMPTS, strict=True))
-    budgets = llama.subject.norms[LAYER] / writes.norm(dim=-1)
-    return SimpleNamespace(
-        writes=writes, budgets=budgets, delta_a=(a + b - c - d) / 2, alpha=alpha, axis=axis / axis.norm()
-    )
+    def unit_axis(layer):
+        axis = sum(sign * mean_residual(prompt, layer) for sign, prompt in zip((1, 1, -1, -1), PROMPTS, strict=True))
+        return axis / axis.norm()
+
+    budgets, delta_a = llama.subject.norms[LAYER] / writes.norm(dim=-1), (a + b - c - d) / 2
+    return SimpleNamespace(writes=writes, budgets=budgets, delta_a=delta_a, alpha=alpha, unit_axis=unit_axis)
 
 
 FORMULAS = {
     "gradient": lambda x: x.alpha(),
     "budget_gradient": lambda x: x.budgets * x.alpha(),
     "gradient_x_delta_a": lambda x: x.alpha() * x.delta_a,
-    "signed_score": lambda x: (x.writes @ x.axis) * x.delta_a,
+    "signed_score": lambda x: (x.writes @ x.unit_axis(layer=-1)) * x.delta_a,
     "leverage": lambda x: 1 / x.budgets,
 }
 

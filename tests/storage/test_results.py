@@ -82,3 +82,14 @@ def test_a_newer_format_is_refused_by_name(shouted, tmp_path, monkeypatch):
         shouted.save(tmp_path / "s")
     with pytest.raises(ValueError, match=r"has format 99.*Upgrade"):
         tw.read(tmp_path / "s")
+
+
+def test_a_new_result_can_take_neither_anothers_kind_nor_a_settings_name(shouted):
+    with pytest.raises(TypeError, match="already saved as 'Sweep'"):
+
+        class Mine(tw.Result, kind="Sweep"):
+            pass
+
+    for name in set(shouted.meta) - set(shouted.settings.details):
+        with pytest.raises(ValueError, match="another name"):
+            shouted.settings.with_details(**{name: "mine"})

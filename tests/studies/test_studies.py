@@ -117,10 +117,10 @@ def test_controls(planted, shouted):
 
 
 def test_doses_on_one_direction_add_up(planted):
-    twin = tw.Direction(0, planted.vector(CONTROLLER))
-    doses = [tw.Dose(CONTROLLER, 0.25), tw.Dose(twin, 0.25), tw.Dose(CONTROLLER, 0.6)]
+    same_write = tw.Direction(0, planted.vector(CONTROLLER))
+    doses = [tw.Dose(CONTROLLER, 0.25), tw.Dose(same_write, 0.25), tw.Dose(CONTROLLER, 0.6)]
     assert tw.stack(planted, doses, shouting()).to_frame().rate.tolist() == [0, 0, 1, 0]
-    table = tw.search_pair(planted, tw.Dose(CONTROLLER, 0.3), tw.Dose(twin, 0.3), shouting(), steps=2).to_frame()
+    table = tw.search_pair(planted, tw.Dose(CONTROLLER, 0.3), tw.Dose(same_write, 0.3), shouting(), steps=2).to_frame()
     assert (table.rate == (table.g_a + table.g_b > tiny.SHOUTS)).all()
 
 

@@ -94,7 +94,7 @@ class Behavior:
         check_detector(detect)
         check_share("level", level)
         check_share("expected_trigger", expected_trigger)
-        vars(self).update(
+        vars(self).update(  # a frozen class has no other way to set its fields
             prompts=as_prompts(prompts),
             detect=detect,
             contrast=None if contrast is None else _as_contrast(contrast),
@@ -135,9 +135,9 @@ class Behavior:
         """What a result keeps of this behaviour."""
         return BehaviorSettings(
             name=self.name,
-            prompts=self.prompts,
+            prompts=list(self.prompts),
             detect=None if self.detect is None else name_of(self.detect),
-            contrast=None if self.contrast is None else list(self.contrast),
+            contrast=None if self.contrast is None else [list(side) for side in self.contrast],
             margin=None if self.margin is None else self.margin.describe(),
             horizon=self.horizon,
             level=self.level,

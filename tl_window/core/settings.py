@@ -13,6 +13,8 @@ from tl_window.core.prompts import Prompt
 
 Json = dict[str, Any]
 T = TypeVar("T")
+# The details are saved beside these.
+SAVED_NAMES = {"model", "engine", "calibration", "criteria", "versions", "behavior", "call", "gate", "mode", "start"}
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class Settings:
         return value
 
     def with_details(self, **details: object) -> "Settings":
+        if taken := sorted(SAVED_NAMES & set(details)):
+            raise ValueError(f"The settings already have a {taken[0]!r}. Give this detail another name.")
         return replace(self, details={**self.details, **plain(details)})
 
     def with_behavior(self, behavior: BehaviorSettings) -> "Settings":

@@ -1,5 +1,6 @@
 """Choose between the two routes, and check the fast one against the model before trusting it."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -130,6 +131,7 @@ class Router:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # any architecture may come, and the other route is right for all
+            logging.getLogger("tl_window").debug("The fast route does not fit this model.", exc_info=True)
             return self._own_hooks(f"the fast route does not fit this model: {error}")
         return FastRoute(bare, adapter.device, self.scratch)
 

@@ -46,13 +46,8 @@ def discover(
 
 
 def _top_of_screen(experiment: Experiment, features: FeatureSet, k: int) -> list[Target]:
-    """The screen's top `k`. The store keeps them, so that every process and every sitting doses the same ones."""
-    subject, behavior, store = experiment.subject, experiment.behavior, experiment.store
+    """The screen's top `k`. The store keeps them, so that every process and a resumed run dose the same ones."""
+    subject, behavior = experiment.subject, experiment.behavior
     contrast = [subject.encode(side, system=behavior.system) for side in behavior.need_contrast()]
     key = digest("screen", SCREEN_VERSION, contrast, features.layers, int(k))
-
-    def top_ids() -> list[str]:
-        return screen_features(features, behavior).top_ids(k)
-
-    (ids,) = store.scores([key], lambda _: [store.processes.on_first(top_ids)])
-    return features.targets(ids)
+    return features.targets(experiment.store.remember(key, lambda: screen_features(features, behavior).top_ids(k)))

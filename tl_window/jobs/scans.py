@@ -77,12 +77,22 @@ def scan(
     check_rows(rows_per_neuron * sum(widths))
 
     features = neurons_of(subject, band)
-    writing = features.table[features.budgets().isfinite().numpy()]
-    everyone = features.targets(
-        list(writing.target if numbers is None else writing.target[writing["index"].isin(numbers)])
+    chosen = features.table[features.budgets().isfinite().numpy()]
+    if numbers is not None:
+        chosen = chosen[chosen["index"].isin(numbers)]
+    everyone = features.targets(list(chosen.target))
+    planned = Experiment.of(
+        subject,
+        behavior,
+        "scan",
+        gate,
+        cut_loops=True,
+        layers=band,
+        neurons=numbers,
+        keep=keep,
+        probe=probe,
+        controls=controls,
     )
-    details = {"layers": band, "neurons": numbers, "keep": keep, "probe": probe, "controls": controls}
-    planned = Experiment.of(subject, behavior, "scan", gate, mode=None, start=None, cut_loops=True, **details)
 
     with recorded(planned, out) as experiment:
         baseline = experiment.baseline()

@@ -9,7 +9,7 @@ import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.batching import even_batches, grouped
-from tl_window.core.checks import check_rows
+from tl_window.core.checks import check_count, check_rows
 from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Dose, Mode, Pin
 from tl_window.core.progress import Progress
@@ -56,10 +56,13 @@ class Experiment:
         cut_loops: bool = False,
         **details: object,
     ) -> "Experiment":
-        """The experiment of the public function `call`, with a store in memory. `details` go into its settings.
+        """The experiment of the public function `call`, with a store in memory. `details` are its other
+        arguments, as JSON values, for the settings. `mode` and `start` are those of the doses that `dose` makes.
 
         With `cut_loops`, a reply that is stuck in a loop is cut short, if the gate is sure to fail it.
         """
+        if start is not None:
+            check_count("start", start, least=0)
         scorer = gate_for(gate, subject, behavior.system)
         ids = subject.encode(behavior.prompts, behavior.horizon, behavior.system)
         cuts_loops = cut_loops and isinstance(scorer, DefaultGate)
@@ -103,6 +106,7 @@ class Experiment:
 
     def table(self, conditions: Sequence[Condition]) -> pd.DataFrame:
         """A row for every prompt under each condition."""
+        check_count("The number of conditions", len(conditions))
         check_rows(len(conditions) * len(self.prompt_ids))
         requests = [request for _, doses in conditions for request in self.on_every_prompt(*doses)]
         labels = [own for own, _ in conditions for _ in self.prompt_ids]

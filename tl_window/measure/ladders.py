@@ -9,7 +9,7 @@ from tl_window.core.geometry import ladder
 from tl_window.core.targets import Targets
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.recording import recorded
-from tl_window.measure.sweeps import Sweep, assemble, checked_targets, take_up
+from tl_window.measure.sweeps import Sweep, assemble, checked_targets, register_targets
 from tl_window.model.subject import Subject
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
@@ -42,7 +42,7 @@ def sweep(
     planned = Experiment.of(subject, behavior, "sweep", gate, mode=mode, start=start, targets=keys, g=doses)
 
     with recorded(planned, out) as experiment:
-        about_targets = take_up(experiment, found)
+        about_targets = register_targets(experiment, found)
         given = [experiment.dose(target, dose) for target in found for dose in doses if dose != 0]
         requests = [request for dose in given for request in experiment.on_every_prompt(dose)]
         if len(requests) > subject.engine.batch_rows:

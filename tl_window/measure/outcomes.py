@@ -81,18 +81,18 @@ class Outcomes:
             controlled = controlled & ~undosed
         return controlled.max(-1)
 
-    def proven_control(self) -> Floats:
-        """`[dose]`: the share of all prompts that were seen hit and coherent. The true share is no lower."""
+    def lowest_control(self) -> Floats:
+        """`[dose]`: the share of all prompts that are hit and coherent, if none of those that were not run is."""
         return self.count(self.controlled) / self.n_prompts
 
-    def possible_control(self) -> Floats:
-        """`[dose]`: the same if every prompt that was not run were hit and coherent. The true share is no higher."""
+    def highest_control(self) -> Floats:
+        """`[dose]`: the same if all of them are."""
         return (self.count(self.controlled) + self.n_prompts - self.prompts_run) / self.n_prompts
 
     def likely_control(self, level: float) -> Floats:
         """`[dose]`: the same if the prompts that were not run are like the others where there is a lead, and miss
         where there is none."""
-        return np.where(self.leads(level), self.rate(self.controlled), self.proven_control())
+        return np.where(self.leads(level), self.rate(self.controlled), self.lowest_control())
 
 
 def first_prompts(behavior: BehaviorSettings, n_prompts: int, criteria: Criteria) -> int:

@@ -1,6 +1,6 @@
 """Find windows while running only the replies that decide an edge."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 
 import pandas as pd
@@ -14,14 +14,44 @@ from tl_window.measure.outcomes import Outcomes, first_prompts
 from tl_window.measure.policy import DOSES, Policy, prompt_order
 from tl_window.measure.recording import recorded
 from tl_window.measure.requests import Request, ScoredReply
-from tl_window.measure.sweeps import Sweep, assemble, checked_targets, take_up, undosed_table
+from tl_window.measure.sweeps import Sweep, assemble, checked_targets, register_targets, undosed_table
 from tl_window.measure.verdicts import baseline_fault
 from tl_window.measure.window_tables import Windows, windows
 from tl_window.model.subject import Subject
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
 
-NumberedReplies = list[tuple[int, ScoredReply]]  # a branch's replies, each with its dose number
+
+class _BranchSearch:
+    """One branch's replies so far, each with its dose number, and what it asks for next."""
+
+    def __init__(self, experiment: Experiment, branch: Branch, baseline: Sequence[ScoredReply]) -> None:
+        self._experiment = experiment
+        self._branch = branch
+        self._undosed = [(0, scored) for scored in baseline]
+        self.dosed: list[tuple[int, ScoredReply]] = []
+
+    def outcomes(self) -> Outcomes:
+        replies = self._undosed + self.dosed
+        return Outcomes.of_replies(
+            len(self._experiment.prompt_ids),
+            dose=[number for number, _ in replies],
+            prompt=[scored.request.prompt for _, scored in replies],
+            draw=[scored.request.draw for _, scored in replies],
+            hit=[bool(scored.hit) for _, scored in replies],
+            coherent=[bool(scored.coherent) for _, scored in replies],
+        )
+
+    def looks_open(self) -> bool:
+        return bool(self.outcomes().lowest_control().max() >= self._experiment.behavior.level)
+
+    def next_requests(self, policy: Policy) -> Iterator[tuple[int, Request]]:
+        outcomes = self.outcomes()
+        for number, total in policy.wanted(outcomes).items():
+            done = outcomes.prompts_run[number] if number < outcomes.n_doses else 0
+            dose = self._experiment.dose(self._branch.target, self._branch.sign * DOSES[number])
+            for prompt in prompt_order(outcomes.n_prompts, number, policy.criteria)[done:total]:
+                yield number, Request(prompt, (dose,))
 
 
 def search(
@@ -32,56 +62,35 @@ def search(
 ) -> Sweep:
     """The replies that place the edges on both signs of each target, all run in the same batches.
 
-    `when_open` names more branches to take up as soon as one looks open, so that they share its last rounds.
+    `when_open` names more branches to search as soon as one looks open, so that they share its last rounds.
     """
-    settings, n_prompts = experiment.settings, len(experiment.prompt_ids)
-    about_targets = take_up(experiment, targets)
+    settings = experiment.settings
+    about_targets = register_targets(experiment, targets)
     if baseline_fault(undosed_table(baseline, settings), settings):
         return assemble(experiment, baseline, [], about_targets)
     # With no detector there is only the ceiling to find, and one prompt will do.
-    first = first_prompts(settings.behavior, n_prompts, settings.criteria) if experiment.detector else 1
+    first = first_prompts(settings.behavior, len(baseline), settings.criteria) if experiment.detector else 1
     policy = Policy(first, settings.behavior.level, settings.criteria)
-    orders = [prompt_order(n_prompts, dose, settings.criteria) for dose in range(len(DOSES))]
-    undosed = [(0, each) for each in baseline]
-    replies: dict[Branch, NumberedReplies] = {branch: [] for branch in both_signs(targets)}
-    unopened = list(replies)
-
-    def outcomes_of(branch: Branch) -> Outcomes:
-        return _outcomes(undosed + replies[branch], n_prompts)
+    searches = {branch: _BranchSearch(experiment, branch, baseline) for branch in both_signs(targets)}
+    unopened = list(searches)
 
     for round_number in count(1):
-        for branch in [branch for branch in unopened if outcomes_of(branch).proven_control().max() >= policy.level]:
-            unopened.remove(branch)
-            followers = list(when_open(branch))
-            known = {other.target for other in replies}
-            if new := list(dict.fromkeys(each.target for each in followers if each.target not in known)):
-                about_targets = pd.concat([about_targets, take_up(experiment, new)])
-            replies = {follower: [] for follower in followers} | replies
+        for opened in [branch for branch in unopened if searches[branch].looks_open()]:
+            unopened.remove(opened)
+            joining = [branch for branch in when_open(opened) if branch not in searches]
+            known = {branch.target for branch in searches}
+            if new_targets := [branch.target for branch in joining if branch.target not in known]:
+                about_targets = pd.concat([about_targets, register_targets(experiment, new_targets)])
+            searches |= {branch: _BranchSearch(experiment, branch, baseline) for branch in joining}
 
-        asked: dict[Request, tuple[Branch, int]] = {}
-        for branch in replies:
-            outcomes = outcomes_of(branch)
-            for number, total in policy.wanted(outcomes).items():
-                done = outcomes.prompts_run[number] if number < outcomes.n_doses else 0
-                dose = experiment.dose(branch.target, branch.sign * DOSES[number])
-                asked |= {Request(prompt, (dose,)): (branch, number) for prompt in orders[number][done:total]}
+        asked = [(own, number, request) for own in searches.values() for number, request in own.next_requests(policy)]
         if not asked:
             break
-        for scored in experiment.run(list(asked), f"search, round {round_number}"):
-            branch, number = asked[scored.request]
-            replies[branch].append((number, scored))
-    return assemble(experiment, baseline, [scored for own in replies.values() for _, scored in own], about_targets)
-
-
-def _outcomes(replies: NumberedReplies, n_prompts: int) -> Outcomes:
-    return Outcomes.of_replies(
-        n_prompts,
-        dose=[number for number, _ in replies],
-        prompt=[scored.request.prompt for _, scored in replies],
-        draw=[scored.request.draw for _, scored in replies],
-        hit=[bool(scored.hit) for _, scored in replies],
-        coherent=[bool(scored.coherent) for _, scored in replies],
-    )
+        answers = experiment.run([request for _, _, request in asked], f"search, round {round_number}")
+        for (own, number, _), scored in zip(asked, answers, strict=True):
+            own.dosed.append((number, scored))
+    dosed = [scored for own in searches.values() for _, scored in own.dosed]
+    return assemble(experiment, baseline, dosed, about_targets)
 
 
 def check_search_size(n_targets: int, behavior: Behavior) -> None:

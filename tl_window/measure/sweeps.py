@@ -58,7 +58,8 @@ class Sweep(Result, kind="Sweep"):
                 settings.behavior, detect=detector.name, group_detector=isinstance(detect, GroupDetector)
             )
             settings = settings.with_behavior(behavior)
-        if gate is not None and not gate == settings.gate == "default":
+        keeps_default_gate = gate == "default" and settings.gate == "default"
+        if gate is not None and not keeps_default_gate:
             scorer = gate_without_model(gate, settings.criteria)
             tables = [rows.assign(coherent=scores_of(rows, scorer, DOSE_COLUMNS)) for rows in tables]
             settings = replace(settings, gate=scorer.name)
@@ -82,7 +83,7 @@ def checked_targets(subject: Subject, targets: Targets, mode: Mode | None, start
     return found
 
 
-def take_up(experiment: Experiment, targets: Sequence[Target]) -> pd.DataFrame:
+def register_targets(experiment: Experiment, targets: Sequence[Target]) -> pd.DataFrame:
     """The rows of a sweep's `targets` table. The store notes them too, so that it can be read with no model."""
     subject = experiment.subject
     limits: dict[Branch, float] = {}

@@ -15,7 +15,7 @@ from tl_window.storage.store import Store
 
 
 def finished_so_far(settings: Settings, keys: CallKeys, store: Store) -> Sweep:
-    """The stored replies to the call's prompts, undosed and under each target that it has taken up.
+    """The stored replies to the call's prompts, undosed and under each target that it has registered.
 
     They have the gate's verdicts where it got to them, and no hits, since the detector may be what failed.
     """

@@ -45,7 +45,7 @@ _REASONS = {
     Verdict.UNREADABLE: "The detector cannot read most undosed replies. Lengthen the horizon or mend the detector.",
     Verdict.NON_FINITE: "A pass overflowed before the text collapsed. Load the model in a wider dtype.",
     Verdict.OPEN: "The behaviour appears while the text is still coherent.",
-    Verdict.UNDETERMINED: "These replies neither open the window nor rule it out. Run the ladder, or find_windows.",
+    Verdict.UNDETERMINED: "These replies neither open a window nor rule one out. Sweep the whole ladder.",
     Verdict.DRIVE_CAPPED: "A norm after the MLP keeps the neuron from driving the cosine as far as a trigger.",
     Verdict.GEOMETRIC: "The text collapses below the expected trigger.",
     Verdict.WEAK: "The behaviour rises above its baseline, but not to the level.",
@@ -75,7 +75,7 @@ def verdict_of(response: DoseResponse, settings: Settings) -> Verdict:
     if response.overflowed(criteria):
         return Verdict.NON_FINITE
 
-    proven = find_edges(outcomes.proven_control(), outcomes.rate(outcomes.coherent), level, criteria)
+    proven = find_edges(outcomes.lowest_control(), outcomes.rate(outcomes.coherent), level, criteria)
     trigger, _, ceiling = likely_edges(outcomes, level, criteria).in_cosine(response.cosine)
     is_proven = not np.isnan(proven.trigger)
     # Injection can go where the neuron's own activation cannot.
@@ -97,7 +97,7 @@ def verdict_of(response: DoseResponse, settings: Settings) -> Verdict:
         return Verdict.DRIVE_CAPPED
     if ceiling < expected:
         return Verdict.GEOMETRIC
-    control = outcomes.proven_control()
+    control = outcomes.lowest_control()
     if control[peak_dose(response, criteria)] - control[0] >= criteria.weak_gain - ROUNDING:
         return Verdict.WEAK
     return Verdict.DECOUPLED
@@ -105,7 +105,7 @@ def verdict_of(response: DoseResponse, settings: Settings) -> Verdict:
 
 def peak_dose(response: DoseResponse, criteria: Criteria) -> int:
     """The first dose, up to the ceiling, at which the most prompts were seen hit and coherent."""
-    return int(response.outcomes.proven_control()[: response.last_that_counts(criteria) + 1].argmax())
+    return int(response.outcomes.lowest_control()[: response.last_that_counts(criteria) + 1].argmax())
 
 
 def settled_doses(response: DoseResponse, settings: Settings) -> int:
@@ -115,7 +115,7 @@ def settled_doses(response: DoseResponse, settings: Settings) -> int:
     level, unless enough others have tried it and given no lead.
     """
     outcomes, criteria, level = response.outcomes, settings.criteria, settings.behavior.level
-    could_go_either_way = (outcomes.proven_control() < level) & (outcomes.possible_control() >= level)
+    could_go_either_way = (outcomes.lowest_control() < level) & (outcomes.highest_control() >= level)
     too_few = outcomes.prompts_run < first_prompts(settings.behavior, outcomes.n_prompts, criteria)
     in_doubt = could_go_either_way & (outcomes.leads(level) | too_few)
     for dose in range(1, outcomes.n_doses):

@@ -41,6 +41,8 @@ class Windows(Result, kind="Windows"):
         text = f"{(verdicts == Verdict.OPEN).sum()} of {len(self)} branches open"
         if undetermined := (verdicts == Verdict.UNDETERMINED).sum():
             text += f", {undetermined} undetermined"
+        if len(self) and undetermined == len(self):
+            text += f". {Verdict.UNDETERMINED.reason}"
         details = self.settings.details
         if "scanned" in details:
             text = f"{details['scanned']:,} neurons scanned, {details['scored']:,} scored; {text}"

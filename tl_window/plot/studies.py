@@ -114,17 +114,20 @@ def rates(result: Result, *, ax: Axes | None = None) -> Figure:
     """A bar with its 95% interval for each condition of a release, control, stack or ablation."""
     table = result.to_frame()
     column = next(column for column in ("coherent", "rate", "peak") if f"{column}_low" in table)
-    keys = [key for key in ("group", "condition", "k", "added", "target") if key in table]
-    labels = [
-        literal(", ".join(f"K = {value}" if key == "k" else str(value) for key, value in row.items() if value != ""))
-        for row in table[keys].to_dict("records")
-    ]
+    # A table of rates begins with the columns that name its conditions.
+    conditions = table.iloc[:, : table.columns.get_loc("n")] if "n" in table else table[["target"]]
+    labels = [literal(_condition_label(row)) for row in conditions.to_dict("records")]
     figure, (axis,) = panels(1, ax, size=(4.6, 0.3 * len(table) + 0.9))
     axis.barh(table.index, table[column], xerr=whiskers(table, column), color=ORANGE, ecolor=GREY, height=0.6)
     axis.set_yticks(table.index, labels)
     axis.set(xlim=(0, 1.02), ylim=(len(table) - 0.5, -0.5))
     name(axis, result.settings.behavior.name, f"{SHARE}, {'coherent' if column == 'coherent' else 'hit and coherent'}")
     return figure
+
+
+def _condition_label(row: dict[str, object]) -> str:
+    parts = [value if isinstance(value, str) else f"{column} = {value}" for column, value in row.items()]
+    return ", ".join(part for part in parts if part)
 
 
 def capability(result: Capability, targets: Targets | None = None, *, ax: Axes | None = None) -> Figure:

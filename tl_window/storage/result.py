@@ -27,6 +27,11 @@ class Result:
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         cls.saved_kind = kind or cls.__name__
+        holder = KINDS.get(cls.saved_kind, cls)
+        if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise TypeError(
+                f"{holder.__name__} is already saved as {cls.saved_kind!r}. Give {cls.__name__} another kind=."
+            )
         KINDS[cls.saved_kind] = cls
 
     def __init__(self, table: pd.DataFrame, settings: Settings | Json, /, **tables: pd.DataFrame) -> None:

@@ -129,6 +129,11 @@ class Store:
             found |= made
         return [json.loads(found[key]) for key in keys]
 
+    def remember(self, key: str, compute: Callable[[], T]) -> T:
+        """One value, which the first process computes if it is missing."""
+        (value,) = self.scores([key], lambda missing: [self.processes.on_first(compute)])
+        return value
+
     def kept_verdict(self, key: str) -> bool | None:
         """A gate's verdict, or None if it has given none."""
         return json.loads(self._scores.get(key, "null"))

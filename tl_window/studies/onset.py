@@ -93,7 +93,7 @@ def surface(sweep: Sweep, detect: Detector | Behavior | None = None, horizons: S
         first = np.ceil(first_crossing(numbers, rates, level))
         return np.where(np.isnan(first), np.nan, np.interp(first, numbers, lengths))
 
-    cells, onsets, triggers, boundaries = [], [], [], []
+    counts_by_dose, onsets, triggers, boundaries = [], [], [], []
     for by_horizon in zip(*map(responses_at, lengths), strict=True):
         response = by_horizon[0]
         branch = {"target": response.target, "sign": response.sign}
@@ -103,7 +103,7 @@ def surface(sweep: Sweep, detect: Detector | Behavior | None = None, horizons: S
         for g, cosine, own, onset in zip(response.g, response.cosine, shares, onset_by_dose, strict=True):
             dose = {**branch, "g": g, "cosine": cosine}
             counts = {"n": np.isfinite(own).sum(-1), "count": np.nansum(own, -1).astype(int)}
-            cells.append(pd.DataFrame({**dose, "tau": lengths, **counts}))
+            counts_by_dose.append(pd.DataFrame({**dose, "tau": lengths, **counts}))
             drawn = onset_of(resampled_rates(own, criteria.resamples, criteria.seed))
             low, high = edge_interval(drawn, drawn, criteria.confidence)
             onsets.append({**dose, "onset": onset, "onset_low": low, "onset_high": high})
@@ -112,7 +112,7 @@ def surface(sweep: Sweep, detect: Detector | Behavior | None = None, horizons: S
         boundary, exponent = fit_boundary(response.cosine[1:], onset_by_dose[1:])
         boundaries.append({**branch, "boundary": boundary, "exponent": exponent})
     return Surface(
-        with_interval(pd.concat(cells), criteria.confidence),
+        with_interval(pd.concat(counts_by_dose), criteria.confidence),
         settings.for_call("surface"),
         onsets=pd.DataFrame(onsets),
         triggers=pd.concat(triggers),
