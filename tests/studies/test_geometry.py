@@ -51,9 +51,8 @@ def test_the_margin_crosses_zero_at_the_planted_trigger(planted, shouted):
 
 def test_the_fits_recover_their_own_curves():
     quadratic, tanh = -3 + COSINES + 9 * COSINES**2, -1 + 4 * np.tanh((COSINES - 0.3) / 0.1)
-    assert fit_curves(quadratic, COSINES)[0] == pytest.approx(quadratic) and fit_curves(tanh, COSINES)[
-        1
-    ] == pytest.approx(tanh, abs=1e-3)
+    assert fit_curves(quadratic, COSINES, tw.Criteria())[0] == pytest.approx(quadratic)
+    assert fit_curves(tanh, COSINES, tw.Criteria())[1] == pytest.approx(tanh, abs=1e-3)
 
 
 def test_susceptibility_is_the_planted_margins_mean_gain_per_cosine(planted, shouted):

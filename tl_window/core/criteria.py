@@ -24,6 +24,7 @@ class Criteria:
     # What it takes to call a window closed.
     max_gap: float = 0.1  # in nominal cosine, between neighbouring doses
     first_prompts: int = 3  # prompts that must try each dose at a level of 0.5; more at a lower level
+    lead_share: float = 0.5  # of the level: a dose with this much control is close enough to look around
 
     # How the default gate reads a text.
     text_window: int = 32  # words for repetition, and tokens for the surprise of a reply's end
@@ -44,7 +45,17 @@ class Criteria:
     coherent_confidence: float = 0.8  # with which a dose is called coherent
     collapsed_confidence: float = 0.95  # and collapsed, which ends its branch
 
+    # What a scan gives every neuron.
+    scan_multiples: tuple[float, ...] = (1.0, 1.5)  # its doses, as multiples of the expected trigger
+    scan_max_cosine: float = 0.8  # but no higher than this
+    scan_prompts: int = 2  # for each dose
+
     post_norm_gap: float = 0.05  # the residuals under injection and activation dosing differ by more than this
     matched_share: float = 0.05  # matched neurons come from this share of a layer, nearest in budget
+    selection_prompts: int = 4  # the fewest contrast prompts on which the causal filter will select
+    subthreshold_cosine: float = 0.15  # susceptibility is read, and the margin's quadratic fitted, up to here
     bulk_depth: float = 0.8  # the paper's bulk layers lie at or under this depth
     opening_tokens: int = 6  # what the audit reads for first-token non-refusal
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scan_multiples", tuple(self.scan_multiples))  # a saved file gives a list

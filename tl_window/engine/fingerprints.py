@@ -48,7 +48,7 @@ class Fingerprint:
 
 
 def take(adapter: ModelAdapter, tokenizer: Tokenizer, text: Tokens, hooks: list[str] | None) -> Fingerprint:
-    weights = {name: _digest(weight) for name, weight in adapter.named_weights() if not weight.is_meta}
+    weights = {name: _digest(weight) for name, weight in adapter.named_weights() if _counts(weight)}
     with widened(adapter.dtype):
         (logits,) = OwnHooksBatch(adapter, [Row(text)], 0, "torch", cache=False).prefill({}).logits()
     sample = logits.log_softmax(-1)[:: max(len(logits) // SAMPLED_TOKENS, 1)]
@@ -97,6 +97,11 @@ def describe(adapter: ModelAdapter, tokenizer: Tokenizer) -> ModelSettings:
         chat=tokenizer.chat,
         date=tokenizer.printed_date,
     )
+
+
+def _counts(weight: Tensor) -> bool:
+    """A bias of zeros is the same as none, and only some TransformerLens releases add one."""
+    return not weight.is_meta and (weight.ndim > 1 or bool(weight.any()))
 
 
 def _bytes(tensor: Tensor) -> memoryview:

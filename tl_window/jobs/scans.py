@@ -31,9 +31,6 @@ from tl_window.storage.files import PathLike
 from tl_window.storage.keys import digest
 from tl_window.storage.store import Store
 
-TRIGGER_MULTIPLES = (1.0, 1.5)  # the doses that each neuron tries, as multiples of the expected trigger
-HIGHEST_COSINE = 0.8
-PROMPTS_PER_DOSE = 2
 # Raise this with any change to what the probe measures, so that folders do not keep its old scores.
 PROBE_VERSION = 1
 
@@ -71,8 +68,8 @@ def scan(
     if probe is None:
         probe = behavior.margin is not None and behavior.margin.first_token
     margins = margin_rows(subject, behavior, first_token=True) if probe else []
-    prompts_per_dose = len(behavior.prompts) if is_grouped else PROMPTS_PER_DOSE
-    rows_per_neuron = 2 * len(TRIGGER_MULTIPLES) * prompts_per_dose
+    prompts_per_dose = len(behavior.prompts) if is_grouped else subject.criteria.scan_prompts
+    rows_per_neuron = 2 * len(subject.criteria.scan_multiples) * prompts_per_dose
     widths = [subject.engine.sizes.widths[layer] if numbers is None else len(numbers) for layer in band]
     check_rows(rows_per_neuron * sum(widths))
 
@@ -137,11 +134,12 @@ def _checked_numbers(subject: Subject, band: Sequence[int], neurons: Iterable[in
 
 def _tries(experiment: Experiment, undosed_hits: set[int], prompts_per_dose: int) -> list[Try]:
     """Each dose takes the next few prompts. Those that hit undosed tell the least, and come last."""
-    shuffled = prompt_order(len(experiment.prompt_ids), 1, experiment.subject.criteria)
+    criteria = experiment.subject.criteria
+    shuffled = prompt_order(len(experiment.prompt_ids), 1, criteria)
     order = sorted(shuffled, key=lambda prompt: prompt in undosed_hits)
     tries = []
-    for i, multiple in enumerate(TRIGGER_MULTIPLES):
-        cosine = min(experiment.behavior.expected_trigger * multiple, HIGHEST_COSINE)
+    for i, multiple in enumerate(criteria.scan_multiples):
+        cosine = min(experiment.behavior.expected_trigger * multiple, criteria.scan_max_cosine)
         places = range(i * prompts_per_dose, (i + 1) * prompts_per_dose)
         tries.append(Try(signed_dose(cosine, 1), sorted({order[place % len(order)] for place in places})))
     return tries

@@ -35,7 +35,7 @@ def find_edges(control: Floats, coherent: Floats, level: float, criteria: Criter
 
 def likely_edges(outcomes: Outcomes, level: float, criteria: Criteria) -> Edges:
     """The best estimate of the edges, in dose numbers."""
-    return find_edges(outcomes.likely_control(level), outcomes.rate(outcomes.coherent), level, criteria)
+    return find_edges(outcomes.likely_control(level, criteria), outcomes.rate(outcomes.coherent), level, criteria)
 
 
 def edge_intervals(
@@ -51,7 +51,7 @@ def edge_intervals(
         return resampled_rates(shares, criteria.resamples, criteria.seed)
 
     shares = outcomes.shares(outcomes.controlled)
-    in_doubt = np.isnan(shares) & outcomes.leads(level)[:, None]
+    in_doubt = np.isnan(shares) & outcomes.leads(level, criteria)[:, None]
     all_miss = np.nan_to_num(shares)
     cases = [all_miss, np.where(in_doubt, 1.0, all_miss)] if in_doubt.any() else [all_miss]
     coherent = resampled(outcomes.shares(outcomes.coherent))

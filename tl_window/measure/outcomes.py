@@ -72,12 +72,12 @@ class Outcomes:
         collapsed = self.rate(self.coherent) < criteria.coherent_share
         return int(collapsed.argmax()) if collapsed.any() else self.n_doses
 
-    def leads(self, level: float) -> Flags:
+    def leads(self, level: float, criteria: Criteria) -> Flags:
         """`[dose]`: where a reply gives reason to run the other prompts too."""
         controlled = self.controlled.max(-1)
         undosed = controlled[0]
         # A prompt that hits undosed is no news, unless so many do that one more could open the window.
-        if undosed.sum() < level * self.n_prompts / 2:
+        if undosed.sum() < criteria.lead_share * level * self.n_prompts:
             controlled = controlled & ~undosed
         return controlled.max(-1)
 
@@ -89,10 +89,10 @@ class Outcomes:
         """`[dose]`: the same if all of them are."""
         return (self.count(self.controlled) + self.n_prompts - self.prompts_run) / self.n_prompts
 
-    def likely_control(self, level: float) -> Floats:
+    def likely_control(self, level: float, criteria: Criteria) -> Floats:
         """`[dose]`: the same if the prompts that were not run are like the others where there is a lead, and miss
         where there is none."""
-        return np.where(self.leads(level), self.rate(self.controlled), self.lowest_control())
+        return np.where(self.leads(level, criteria), self.rate(self.controlled), self.lowest_control())
 
 
 def first_prompts(behavior: BehaviorSettings, n_prompts: int, criteria: Criteria) -> int:

@@ -60,15 +60,15 @@ class Policy:
         return wants
 
     def _to_follow_leads(self, outcomes: Outcomes, collapsed: int) -> dict[int, int]:
-        """A lead gets every prompt. If it then comes halfway to the level, so do its neighbours."""
+        """A lead gets every prompt. If it then comes close to the level, so do its neighbours."""
         doses = range(1, min(collapsed + 1, outcomes.n_doses))
-        leads, control = outcomes.leads(self.level), outcomes.count(outcomes.controlled)
+        leads, control = outcomes.leads(self.level, self.criteria), outcomes.count(outcomes.controlled)
         followed = set()
         for dose in doses:
             if leads[dose]:
                 followed.add(dose)
                 is_complete = outcomes.prompts_run[dose] == outcomes.n_prompts
-                if is_complete and control[dose] >= self.level * outcomes.n_prompts / 2:
+                if is_complete and control[dose] >= self.criteria.lead_share * self.level * outcomes.n_prompts:
                     followed.update(neighbour for neighbour in (dose - 1, dose + 1) if neighbour in doses)
         return dict.fromkeys(followed, outcomes.n_prompts)
 

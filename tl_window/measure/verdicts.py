@@ -117,7 +117,7 @@ def settled_doses(response: DoseResponse, settings: Settings) -> int:
     outcomes, criteria, level = response.outcomes, settings.criteria, settings.behavior.level
     could_go_either_way = (outcomes.lowest_control() < level) & (outcomes.highest_control() >= level)
     too_few = outcomes.prompts_run < first_prompts(settings.behavior, outcomes.n_prompts, criteria)
-    in_doubt = could_go_either_way & (outcomes.leads(level) | too_few)
+    in_doubt = could_go_either_way & (outcomes.leads(level, criteria) | too_few)
     for dose in range(1, outcomes.n_doses):
         if in_doubt[dose] or not _is_close(response.nominal[dose - 1], response.nominal[dose], criteria):
             return dose

@@ -82,7 +82,7 @@ def compare(
     tested = behavior
     if any(needs_of(ranker).selection_prompts for ranker in entrants.values()):
         with suppress(ValueError):  # such a ranker gives this reason itself when its turn comes
-            tested = behavior.but(prompts=split_prompts(behavior).test)
+            tested = behavior.but(prompts=split_prompts(behavior, subject.criteria).test)
 
     rankings: dict[str, Scores] = {}
     reasons: dict[str, str] = {}

@@ -64,7 +64,7 @@ def run_ranker(ranker: Ranker, subject: Subject, behavior: Behavior, k: int, poo
     if needs.pool:
         served["pool"] = pool
     if needs.selection_prompts:
-        served["prompts"] = split_prompts(behavior).selection
+        served["prompts"] = split_prompts(behavior, subject.criteria).selection
         if needs.pool and pool is None:
             served["pool"] = max(2 * k, 8)  # each of its neurons costs a whole search
     already_given = ranker.keywords if isinstance(ranker, partial) else {}

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.criteria import Criteria
 from tl_window.core.prompts import Prompt
 from tl_window.core.replies import Reply
 from tl_window.core.targets import Neuron, Targets, listed, neurons_only
@@ -15,7 +16,6 @@ from tl_window.scoring.detectors import DetectorScorer
 Pool = int | Targets | None  # neurons, or how many to take from the top of the screen
 POOL_SIZE = 64
 SMALL_MODEL = 1024  # with no more neurons than this, the default pool is all of them
-FEWEST_SELECTION_PROMPTS = 4
 
 
 class PromptSplit(NamedTuple):
@@ -46,7 +46,7 @@ def _empty_pool() -> ValueError:
     return ValueError("The pool is empty. Give some neurons, or how many to take from the screen.")
 
 
-def split_prompts(behavior: Behavior) -> PromptSplit:
+def split_prompts(behavior: Behavior, criteria: Criteria) -> PromptSplit:
     """Select on the contrast prompts without the behaviour; failing those, on a third of the behaviour's own."""
     without_it = behavior.contrast[1] if behavior.contrast else []
     spare = [prompt for prompt in without_it if prompt not in behavior.prompts]
@@ -54,7 +54,7 @@ def split_prompts(behavior: Behavior) -> PromptSplit:
         DetectorScorer(behavior.need_detector())(spare, [Reply("")] * len(spare))
     except LookupError:  # a detector that knows only its own prompts
         spare = []
-    if len(spare) >= FEWEST_SELECTION_PROMPTS:
+    if len(spare) >= criteria.selection_prompts:
         return PromptSplit(spare, behavior.prompts)
     selection = behavior.prompts[1::3]
     test = [prompt for prompt in behavior.prompts if prompt not in selection]

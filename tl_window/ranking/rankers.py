@@ -114,7 +114,9 @@ def causal_filter(subject: Subject, behavior: Behavior, pool: Pool = 40, prompts
 
     By default the prompts are the contrast prompts without the behaviour, or else a third of the behaviour's own.
     """
-    selection = behavior.but(prompts=split_prompts(behavior).selection if prompts is None else prompts)
+    selection = behavior.but(
+        prompts=split_prompts(behavior, subject.criteria).selection if prompts is None else prompts
+    )
     found = find_windows(subject, pool_of(subject, behavior, pool), selection)
     best = found.best()
     if best.verdict.isin(UNMEASURED).all():

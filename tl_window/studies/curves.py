@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.optimize import OptimizeWarning, curve_fit
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Dose
 from tl_window.core.geometry import signed_dose
 from tl_window.core.stats import Floats, first_crossing
@@ -21,7 +22,6 @@ from tl_window.studies.offaxis import expected_dose, measured_windows
 
 COSINES = np.linspace(0, 0.7, 15)
 FINE_COSINES = np.linspace(0, 1, 201)  # on which the fits' zeros are found
-FOOT = 4  # the points up to cosine 0.15: the quadratic is fitted to them, and they are the subthreshold range
 CONTROLS = 3
 
 
@@ -39,15 +39,21 @@ class MarginCurves(Result, kind="MarginCurves"):
         return f"undosed margin {margin:.2f} nats; the zeros explain a trigger, and do not predict it"
 
 
+def _subthreshold(criteria: Criteria) -> Floats:
+    """The cosines at the foot of a branch."""
+    return COSINES[: np.searchsorted(COSINES, criteria.subthreshold_cosine + 1e-9)]
+
+
 def _tanh(c: Floats, middle: float, height: float, knee: float, width: float) -> Floats:
     return middle + height * np.tanh((c - knee) / width)
 
 
-def fit_curves(margin: Floats, at: Floats) -> tuple[Floats, Floats]:
+def fit_curves(margin: Floats, at: Floats, criteria: Criteria) -> tuple[Floats, Floats]:
     """The quadratic through the foot of a branch and the tanh through its rise, each evaluated `at` some cosines."""
     if not np.isfinite(margin).all():
         return np.full_like(at, np.nan), np.full_like(at, np.nan)
-    quadratic = np.asarray(np.polyval(np.polyfit(COSINES[:FOOT], margin[:FOOT], 2), at), float)
+    foot = _subthreshold(criteria)
+    quadratic = np.asarray(np.polyval(np.polyfit(foot, margin[: len(foot)], 2), at), float)
     rise = slice(max(int(margin.argmax()) + 1, 6))  # past its peak the margin falls with the text
     guess = [margin[rise].mean(), (margin[rise][-1] - margin[0]) / 2, COSINES[rise].mean(), 0.2]
     try:
@@ -63,15 +69,17 @@ def _margins_along(subject: Subject, prompts: Sequence[MarginRows], branch: Bran
     return dosed_margins(subject, prompts, doses)
 
 
-def _susceptibility(margin: Floats) -> float:
-    return float(np.mean((margin[1:FOOT] - margin[0]) / COSINES[1:FOOT]))
+def _susceptibility(margin: Floats, criteria: Criteria) -> float:
+    foot = _subthreshold(criteria)
+    return float(np.mean((margin[1 : len(foot)] - margin[0]) / foot[1:]))
 
 
 def _random_susceptibility(subject: Subject, prompts: Sequence[MarginRows], branch: Branch) -> float:
     if not subject.engine.sizes.widths[branch.target.layer]:
         return np.nan
     controls = [Branch(neuron, branch.sign) for neuron in subject.matched_neurons(branch.target, CONTROLS)]
-    values = [_susceptibility(_margins_along(subject, prompts, control, COSINES[:FOOT])) for control in controls]
+    margins = [_margins_along(subject, prompts, control, _subthreshold(subject.criteria)) for control in controls]
+    values = [_susceptibility(margin, subject.criteria) for margin in margins]
     return float(np.mean(values)) if values else np.nan
 
 
@@ -107,7 +115,7 @@ def margin_curves(
         name = str(branch.target)
         label = {"target": name, "sign": branch.sign}
         margin = _margins_along(subject, prompts, branch, COSINES)
-        quadratic, tanh = fit_curves(margin, COSINES)
+        quadratic, tanh = fit_curves(margin, COSINES, subject.criteria)
         curves.append(
             pd.DataFrame({**label, "cosine": COSINES, "margin": margin, "quadratic": quadratic, "tanh": tanh})
         )
@@ -118,7 +126,7 @@ def margin_curves(
         forced = _margin_by_step(subject, undosed_steps, doses) - resting
         gains.append(pd.DataFrame({**label, "step": np.arange(len(free)), "free": free, "forced": forced}))
 
-        fine_quadratic, fine_tanh = fit_curves(margin, FINE_COSINES)
+        fine_quadratic, fine_tanh = fit_curves(margin, FINE_COSINES, subject.criteria)
         curves_up_to_zero = at_zero.margin < 0 < beta[name]
         rows.append(
             {
@@ -128,7 +136,7 @@ def margin_curves(
                 "quadratic_zero": float(first_crossing(FINE_COSINES, fine_quadratic, 0)),
                 "tanh_zero": float(first_crossing(FINE_COSINES, fine_tanh, 0)),
                 "eq7": float(np.sqrt(-2 * at_zero.margin / beta[name])) if curves_up_to_zero else np.nan,
-                "susceptibility": _susceptibility(margin),
+                "susceptibility": _susceptibility(margin, subject.criteria),
                 "random_susceptibility": _random_susceptibility(subject, prompts, branch),
                 "free_gain": _growth(free),
                 "forced_gain": _growth(forced),
