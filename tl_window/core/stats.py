@@ -62,18 +62,13 @@ def resampled_rates(outcomes: ArrayLike, resamples: int, seed: int) -> Floats:
     return np.where(trials > 0, rates, np.nanmean(outcomes, -1))
 
 
-def edge_interval(lowest: ArrayLike, highest: ArrayLike, confidence: float) -> tuple[float, float]:
-    """The percentile interval of an edge that lies between `lowest` and `highest` in each resample.
-
-    NaN, in and out, stands for an edge beyond what was measured.
-    """
-
-    def quantile(edges: ArrayLike, share: float) -> float:
-        found = float(np.quantile(np.where(np.isnan(edges), np.inf, edges), share, method="nearest"))
-        return np.nan if np.isinf(found) else found
-
+def edge_interval(edges: ArrayLike, confidence: float) -> tuple[float, float]:
+    """The percentile interval of resampled edges. An end is NaN when it lies beyond what was measured."""
     tail = (1 - confidence) / 2
-    return quantile(lowest, tail), quantile(highest, 1 - tail)
+    reached = np.where(np.isnan(edges), np.inf, edges)
+    ends = np.quantile(reached, [tail, 1 - tail], method="nearest")
+    low, high = np.where(np.isinf(ends), np.nan, ends)
+    return float(low), float(high)
 
 
 def spearman(x: ArrayLike, y: ArrayLike) -> float:

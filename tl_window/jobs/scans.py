@@ -35,7 +35,7 @@ from tl_window.storage.store import Store
 PROBE_VERSION = 1
 
 
-class Try(NamedTuple):
+class ScanDose(NamedTuple):
     """A dose that every neuron gets on both signs, and the prompts that it gets it on."""
 
     g: float
@@ -96,16 +96,16 @@ def scan(
         if baseline_fault(undosed_table(baseline, experiment.settings), experiment.settings):
             return verify(experiment, baseline, everyone[:1], controls)  # no neuron need be tried: the verdict says why
         undosed_hits = {each.request.prompt for each in baseline if each.controlled}
-        tries = _tries(experiment, undosed_hits, prompts_per_dose)
+        scan_doses = _scan_doses(experiment, undosed_hits, prompts_per_dose)
 
         tables = [_score_table([], [])]
         with Progress(f"scanning {len(everyone):,} neurons", len(everyone)) as progress:
             for batch in even_batches(everyone, max(experiment.batch_size // rows_per_neuron, 1)):
                 with progress.part(len(batch)):
                     if probe:
-                        scores = _margin_gains(experiment, batch, tries, margins)
+                        scores = _margin_gains(experiment, batch, scan_doses, margins)
                     else:
-                        scores = _coherent_hits(experiment, batch, tries, undosed_hits)
+                        scores = _coherent_hits(experiment, batch, scan_doses, undosed_hits)
                 tables.append(_score_table(batch, scores))
                 experiment.store.scanned.add(tables[-1])
         scanned = pd.concat(tables, ignore_index=True)
@@ -132,17 +132,17 @@ def _checked_numbers(subject: Subject, band: Sequence[int], neurons: Iterable[in
     return numbers
 
 
-def _tries(experiment: Experiment, undosed_hits: set[int], prompts_per_dose: int) -> list[Try]:
+def _scan_doses(experiment: Experiment, undosed_hits: set[int], prompts_per_dose: int) -> list[ScanDose]:
     """Each dose takes the next few prompts. Those that hit undosed tell the least, and come last."""
     criteria = experiment.subject.criteria
     shuffled = prompt_order(len(experiment.prompt_ids), 1, criteria)
     order = sorted(shuffled, key=lambda prompt: prompt in undosed_hits)
-    tries = []
+    scan_doses = []
     for i, multiple in enumerate(criteria.scan_multiples):
         cosine = min(experiment.behavior.expected_trigger * multiple, criteria.scan_max_cosine)
         places = range(i * prompts_per_dose, (i + 1) * prompts_per_dose)
-        tries.append(Try(signed_dose(cosine, 1), sorted({order[place % len(order)] for place in places})))
-    return tries
+        scan_doses.append(ScanDose(signed_dose(cosine, 1), sorted({order[place % len(order)] for place in places})))
+    return scan_doses
 
 
 def _score_table(targets: Sequence[Target], signed_scores: Sequence[float]) -> pd.DataFrame:
@@ -157,11 +157,11 @@ def _score_table(targets: Sequence[Target], signed_scores: Sequence[float]) -> p
 
 
 def _margin_gains(
-    experiment: Experiment, targets: Sequence[Target], tries: Sequence[Try], margins: Sequence[MarginRows]
+    experiment: Experiment, targets: Sequence[Target], scan_doses: Sequence[ScanDose], margins: Sequence[MarginRows]
 ) -> list[float]:
     """Each target's mean gain in the margin, with the sign of the dose that gives it."""
     subject, store = experiment.subject, experiment.store
-    probes = [(each.g, [margins[prompt] for prompt in each.prompts]) for each in tries]
+    probes = [(dose.g, [margins[prompt] for prompt in dose.prompts]) for dose in scan_doses]
     asked = [(g, [([row.tokens for row in own.rows], own.reads) for own in prompts]) for g, prompts in probes]
     probe_key = digest("probe", PROBE_VERSION, asked)
 
@@ -174,16 +174,16 @@ def _margin_gains(
 
 
 def _coherent_hits(
-    experiment: Experiment, targets: Sequence[Target], tries: Sequence[Try], undosed_hits: set[int]
+    experiment: Experiment, targets: Sequence[Target], scan_doses: Sequence[ScanDose], undosed_hits: set[int]
 ) -> list[float]:
     """Each target's coherent hits on its better sign, negative for −v. Only hits are sent to the gate."""
     if not experiment.store.lasts:  # no later call could use these replies, and a whole model's would fill the memory
         experiment = replace(experiment, store=Store(experiment.store.processes))
     branch_of = {
-        Request(prompt, (experiment.dose(branch.target, branch.sign * each.g),)): branch
+        Request(prompt, (experiment.dose(branch.target, branch.sign * dose.g),)): branch
         for branch in both_signs(targets)
-        for each in tries
-        for prompt in each.prompts
+        for dose in scan_doses
+        for prompt in dose.prompts
     }
     requests = list(branch_of)
     replies = experiment.replies(requests)

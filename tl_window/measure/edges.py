@@ -62,7 +62,9 @@ def edge_intervals(
         # A rate that is exactly at its threshold has reached the trigger, and has not yet fallen through an end.
         dose_below = np.ceil(numbers) - 1 if name == "trigger" else np.floor(numbers)
         around = np.concatenate([_cosine_at(dose_below, cosine), _cosine_at(dose_below + 1, cosine)])
-        intervals[name] = edge_interval(np.fmin.reduce(around), np.max(around, 0), criteria.confidence)
+        low, _ = edge_interval(np.fmin.reduce(around), criteria.confidence)
+        _, high = edge_interval(np.max(around, 0), criteria.confidence)
+        intervals[name] = low, high
     return intervals
 
 

@@ -19,10 +19,11 @@ from tl_window.measure.requests import Request, generate_replies
 from tl_window.measure.sweeps import Sweep
 from tl_window.measure.unfinished import finished_so_far
 from tl_window.model.subject import Subject
+from tl_window.storage.batches import Batches
 from tl_window.storage.folders import RunFolder
 from tl_window.storage.keys import CallKeys, DoseKey, ReplyKey, digest, doses_as_text, score_key
 from tl_window.storage.processes import Processes
-from tl_window.storage.store import Batches, Store
+from tl_window.storage.store import Store
 
 REPLAYED_SHARE = 0.1
 MOST_REPLAYED = 32

@@ -105,7 +105,7 @@ def surface(sweep: Sweep, detect: Detector | Behavior | None = None, horizons: S
             counts = {"n": np.isfinite(own).sum(-1), "count": np.nansum(own, -1).astype(int)}
             counts_by_dose.append(pd.DataFrame({**dose, "tau": lengths, **counts}))
             drawn = onset_of(resampled_rates(own, criteria.resamples, criteria.seed))
-            low, high = edge_interval(drawn, drawn, criteria.confidence)
+            low, high = edge_interval(drawn, criteria.confidence)
             onsets.append({**dose, "onset": onset, "onset_low": low, "onset_high": high})
         trigger = [float(likely_edges(each, level, criteria).in_cosine(response.cosine).trigger) for each in outcomes]
         triggers.append(pd.DataFrame({**branch, "tau": lengths, "trigger": trigger}))
