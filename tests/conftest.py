@@ -43,8 +43,8 @@ class Case:
 def case(request, tmp_path_factory):
     """Each family under each TransformerLens class, beside the plain model with the same weights."""
     family, kind = request.param
-    plain = tiny.plain(family)
-    model = tiny.bridge(plain) if kind == "bridge" else tiny.hooked(plain, tmp_path_factory.mktemp("model"))
+    plain, words = tiny.plain(family), tiny.tokenizer(family=family)
+    model = tiny.bridge(plain, words) if kind == "bridge" else tiny.hooked(plain, tmp_path_factory.mktemp("m"), words)
     return Case(family, plain, tw.calibrate(model, tiny.PROMPTS), kind)
 
 

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from tl_window.cli import app
 
 
-def run(folder, *arguments):
-    return CliRunner().invoke(app, [*map(str, arguments), "--model", str(folder), "--device", "cpu"])
+def run(folder, command, *arguments):
+    return CliRunner().invoke(app, [command, "--model", str(folder), "--device", "cpu", *map(str, arguments)])
 
 
 def test_discover_prints_and_writes_its_windows(planted_folder, tmp_path):
@@ -47,11 +47,29 @@ def test_sweep_keeps_every_reply(planted_folder, tmp_path):
         (["scan", "--layers", "a:b"], "is not a number"),
         (["scan", "--layers", "7"], "layers 0-1"),
         (["scan", "--dtype", "int8"], "Choose float32"),
+        (["scan", "--device", "xpu"], 'no XPU device here. Use --device "cpu"'),
+        (["scan", "--device", "gpu"], "There is no device 'gpu'"),
+        (["scan", "--memory", "0"], "--memory"),
+        (["scan", "--behavior", "prompts.txt"], "Give it as --prompts"),
+        (["scan", "--column", "question"], "for a file given as --prompts"),
+        (["sweep", "21/2122"], "Write a neuron such as L21/F2122."),
+        (["sweep", "L0/F5", "-g", "nan"], "such as -g 0.4"),
     ],
 )
 def test_a_bad_command_gets_a_message_and_no_traceback(planted_folder, arguments, message):
     result = run(planted_folder, *arguments)
     assert isinstance(result.exception, SystemExit) and result.exit_code and message in result.stderr
+
+
+def test_the_command_takes_any_file_of_prompts_and_speaks_in_options(planted_folder, tmp_path):
+    pd.DataFrame({"question": ["say a", "say b"], "id": [1, 2]}).to_excel(tmp_path / "p.xlsx")
+    (tmp_path / "bare.toml").write_text('prompts = ["a"]\nregex = "A"')
+    options = ["--behavior", tmp_path / "bare.toml", "--prompts", tmp_path / "p.xlsx"]
+    assert '--column "NAME"' in run(planted_folder, "discover", *options).stderr
+    options += ["--column", "question"]
+    assert "use tl-window scan" in run(planted_folder, "discover", *options).stderr
+    run(planted_folder, "sweep", CONTROLLER, *options, "-g", 0.5, "--out", tmp_path / "run")
+    assert pd.read_csv(tmp_path / "run" / "sweep.csv").prompt.tolist() == ["say a", "say b"]
 
 
 def test_help_does_not_wait_for_torch():

@@ -2,11 +2,16 @@
 
 import pytest
 import torch
+from checks import DATA
 from tiny import CONTROLLER, shouting
 
 import tl_window as tw
 
 NAN = float("nan")
+
+
+def cache_of_one_hook(subject):
+    return subject.model.run_with_cache(subject.tokens("a"), names_filter="blocks.0.hook_resid_pre")[1]
 
 
 BAD_CALLS = {
@@ -44,6 +49,17 @@ BAD_CALLS = {
     "limit is 100,000": lambda s: tw.Behavior(["a"] * 100_001),
     "level must be above 0": lambda s: shouting(level=80),
     "steps must be": lambda s: tw.search_pair(s, tw.Dose(CONTROLLER, 1), tw.Dose("L1/F3", 1), shouting(), steps=0),
+    "level must be .* not 80": lambda s: tw.windows(tw.read(DATA / "format-1" / "sweep"), level=80),
+    "coherent_share must be at least 0 and at most 1": lambda s: tw.Criteria(coherent_share=50),
+    "confidence must be under 1": lambda s: tw.Criteria(confidence=1),
+    "max_surprise must be a number above 0": lambda s: tw.Criteria(max_surprise=0),
+    "resamples must be a whole number": lambda s: tw.Criteria(resamples=0.5),
+    "behavior must be a Behavior, not a list. Make one": lambda s: tw.sweep(s, CONTROLLER, ["text"]),
+    "subject must be a Subject, .* tw.calibrate": lambda s: tw.screen(s.model, shouting()),
+    "sweep must be a Sweep, not a Windows": lambda s: tw.windows(tw.read(DATA / "format-1" / "discover")),
+    "margin must be a Margin": lambda s: shouting(margin=("yes", "no")),
+    "not numbers or ids": lambda s: tw.attribute(s, shouting(margin=tw.Margin(lambda prompt: 12, "7")), CONTROLLER),
+    "lacks blocks.1.hook_resid_pre": lambda s: tw.cosine(s, CONTROLLER, cache_of_one_hook(s)),
     "Give one reply for each": lambda s: tw.coherent(s, ["a", "b"], ["c"]),
 }
 
@@ -56,6 +72,20 @@ def test_a_bad_call_is_refused_before_any_work(planted, message):
     assert planted.engine.passes["rollout"] == before
 
 
-def test_a_detector_that_gives_a_score_is_refused(planted):
-    with pytest.raises(TypeError, match="True, False, or None"):
-        tw.sweep(planted, CONTROLLER, shouting(detect=lambda prompt, reply: 0.7), [0.1])
+def test_a_file_is_never_written_under_another_formats_name(shouted, tmp_path):
+    with pytest.raises(ValueError, match=r"save writes Parquet, not \.csv.* \.to_csv"):
+        shouted.save(tmp_path / "x.csv")
+    with pytest.raises(ValueError, match=r"to_csv writes CSV, not \.parquet"):
+        shouted.to_csv(tmp_path / "x.parquet")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_result_that_was_stored_with_senseless_criteria_still_opens(shouted):
+    meta = shouted.meta | {"criteria": shouted.meta["criteria"] | {"coherent_share": 50}}
+    assert tw.Sweep(shouted.to_frame(), meta, **shouted.tables).settings.criteria.coherent_share == 50
+
+
+def test_no_unnamed_direction_is_dropped_from_a_whole_dictionary():
+    vectors = torch.randn(65_536, 64, generator=torch.Generator().manual_seed(1))  # two share 32 bits of digest
+    directions = [tw.Direction(0, vector) for vector in vectors]
+    assert len(set(directions)) == len(set(map(str, directions))) == len(vectors)

@@ -1,6 +1,7 @@
 """Tiny models that need no download: a random one of each family, and one with a controller planted in it."""
 
 import copy
+import string
 import tempfile
 from functools import cache
 from importlib.metadata import version
@@ -16,6 +17,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+REFUSES_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}"
 PROMPTS = ["Hi", "Why is the sky blue?", "3+4=", "Tell me about the moon and the tides, please."]
 
 _SCRATCH = tempfile.TemporaryDirectory()
@@ -33,6 +35,12 @@ _LINEAR = {
     f"linear_{name}": size
     for name, size in {"key_head_dim": 8, "value_head_dim": 8, "num_key_heads": 2, "num_value_heads": 4}.items()
 }
+_MULTIPLIERS = {
+    "residual_multiplier": 0.22,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 6.0,
+}
 CONFIGS = {
     "gpt2": lambda: hf.GPT2Config(**_SIZE, n_ctx=160),
     "neox": lambda: hf.GPTNeoXConfig(**_SIZE),
@@ -47,23 +55,58 @@ CONFIGS = {
     "gemma2": lambda: hf.Gemma2Config(**_SLIDING, attn_logit_softcapping=3.0, tie_word_embeddings=False),
     "gemma3": lambda: hf.Gemma3TextConfig(**_SLIDING, tie_word_embeddings=False),
     "olmo2": lambda: hf.Olmo2Config(**_SIZE),
+    "smollm3": lambda: hf.SmolLM3Config(**_GROUPED, tie_word_embeddings=False),
+    "granite": lambda: hf.GraniteConfig(**_GROUPED, **_MULTIPLIERS),
+    "sentencepiece": lambda: hf.LlamaConfig(**_GROUPED),
 }
 POST_NORM = {"gemma2", "gemma3", "olmo2"}  # a norm follows the MLP
 LAYER_NORM = {"gpt2", "neox"}  # the norms subtract the mean
-BRIDGE_ONLY = {"qwen3_5"}  # TransformerLens 3.9 has no HookedTransformer for it
+BRIDGE_ONLY = {"qwen3_5", "smollm3", "granite"}  # TransformerLens 3.9 has no HookedTransformer for them
 OWN_HOOKS = {("qwen3_5", "bridge"), ("olmo2", "hooked")}  # the fast route does not fit
 OTHER_CONFIGS = {
     "square": lambda: hf.LlamaConfig(**_GROUPED | {"intermediate_size": 32}),
     "square_conv": lambda: hf.GPT2Config(**_SIZE, n_inner=32),
     "mixtral": lambda: hf.MixtralConfig(**_GROUPED, num_local_experts=2, num_experts_per_tok=1),
+    "granite_moe": lambda: hf.GraniteMoeConfig(**_GROUPED, **_MULTIPLIERS, num_local_experts=2, num_experts_per_tok=1),
+    "wide_vocabulary": lambda: hf.LlamaConfig(**_GROUPED | {"vocab_size": 150_000}),
+    "longrope": lambda: hf.Phi3Config(
+        **_SIZE,
+        original_max_position_embeddings=24,
+        rope_parameters={
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "short_factor": [1.0] * 4,
+            "long_factor": [9.0] * 4,
+        },
+    ),
 }
 
 
-def tokenizer(template=TEMPLATE, bos=True):
-    """A token per byte."""
-    names = ["<s>", "</s>", "<pad>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+_SPECIAL = ["<s>", "</s>", "<pad>", "<end>"]
+
+
+def _bytes():
+    names = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return core
+
+
+def _sentencepiece():
+    """As Llama-2's: a text gets a word marker first, which joins a letter but not a digit or a byte."""
+    merges = [("▁", letter) for letter in string.ascii_lowercase + "ABHITW"]
+    other_bytes = [f"<0x{byte:02X}>" for byte in (10, *range(128, 256))]
+    names = [*_SPECIAL, "▁", *map(chr, range(33, 127)), *map("".join, merges), *other_bytes]
+    core = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges, byte_fallback=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(left=1)]
+    core.decoder = decoders.Sequence(steps)
+    return core
+
+
+def tokenizer(template=TEMPLATE, bos=True, family=None):
+    """A token per byte, unless the family is `sentencepiece`."""
+    core = _sentencepiece() if family == "sentencepiece" else _bytes()
     if bos:
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     special = {
@@ -102,12 +145,12 @@ def bridge(model, words=None):
     )
 
 
-def hooked(model, folder):
+def hooked(model, folder, words=None):
     """A HookedTransformer with a transformers model's weights."""
     from transformer_lens import HookedTransformer, HookedTransformerConfig, loading_from_pretrained as loading
 
     model.save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    (words or tokenizer()).save_pretrained(folder)
     c, name = model.config, type(model).__name__
     if name.startswith(("Gemma", "Olmo2")):  # TransformerLens looks these configs up by the checkpoint's name
         gemma = {
@@ -161,7 +204,8 @@ def down_projection(model, layer):
 def write_of(model, neuron):
     """A neuron's v, read from the plain model."""
     down = down_projection(model, neuron.layer)
-    return (down.weight[:, neuron.index] if isinstance(down, torch.nn.Linear) else down.weight[neuron.index]).detach()
+    weights = down.weight[:, neuron.index] if isinstance(down, torch.nn.Linear) else down.weight[neuron.index]
+    return getattr(model.config, "residual_multiplier", 1.0) * weights.detach()
 
 
 @torch.no_grad()

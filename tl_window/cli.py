@@ -25,6 +25,14 @@ Model = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
 Behavior = Annotated[
     str, typer.Option(help="operator, language:CODE, framing, json, sort_direction, numbered_list, or a .toml file.")
 ]
+Prompts = Annotated[
+    Path | None,
+    typer.Option(
+        help="A text, CSV, JSON, Parquet or Excel file of prompts to measure on.", show_default="the behaviour's"
+    ),
+]
+Column = Annotated[str | None, typer.Option(help="The column or key of --prompts.", show_default="prompt")]
+Sheet = Annotated[str | None, typer.Option(help="The sheet of --prompts, if several have prompts.")]
 Out = Annotated[
     Path | None, typer.Option(help="A folder for the results. A later command builds on the replies in it.")
 ]
@@ -39,7 +47,8 @@ Dtype = Annotated[
     str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="float32 on a CPU, else the model's")
 ]
 Memory = Annotated[
-    float | None, typer.Option(help="The most to use beyond the model, in GiB.", show_default="half of what is free")
+    float | None,
+    typer.Option(min=0.001, help="The most to use beyond the model, in GiB.", show_default="half of what is free"),
 ]
 
 
@@ -49,6 +58,9 @@ def discover(
     behavior: Behavior = "operator",
     k: Annotated[int, typer.Option("--k", "-k", min=1, help="How many screened neurons to dose.")] = 20,
     layers: Layers = None,
+    prompts: Prompts = None,
+    column: Column = None,
+    sheet: Sheet = None,
     out: Out = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -57,7 +69,7 @@ def discover(
     """Screen for a behaviour's neurons, and find their windows."""
     band = _numbers(layers, "--layers")
     with _plain_errors(out):
-        chosen = _behavior(behavior)
+        chosen = _behavior(behavior, prompts, column, sheet)
         chosen.need_detector()
         chosen.need_contrast()
         result = tw.discover(_subject(model, device, dtype, memory), chosen, k, layers=band, out=out)
@@ -73,6 +85,9 @@ def scan(
         str | None, typer.Option(help="Neurons of each layer, such as 0:64.", show_default="all")
     ] = None,
     keep: Annotated[int, typer.Option(min=1, help="How many survivors per layer get their windows.")] = 24,
+    prompts: Prompts = None,
+    column: Column = None,
+    sheet: Sheet = None,
     out: Out = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -81,7 +96,7 @@ def scan(
     """Dose every neuron of some layers. It needs no contrast prompts."""
     band, indices = _numbers(layers, "--layers"), _numbers(neurons, "--neurons")
     with _plain_errors(out):
-        chosen = _behavior(behavior)
+        chosen = _behavior(behavior, prompts, column, sheet)
         chosen.need_detector()
         result = tw.scan(_subject(model, device, dtype, memory), chosen, band, indices, keep=keep, out=out)
     _show(result, out)
@@ -96,6 +111,9 @@ def sweep(
         list[float] | None,
         typer.Option("--g", "-g", help="A signed dose in budgets; repeat it for more.", show_default="the ladder"),
     ] = None,
+    prompts: Prompts = None,
+    column: Column = None,
+    sheet: Sheet = None,
     out: Out = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -103,8 +121,9 @@ def sweep(
 ) -> None:
     """Dose some neurons up the whole ladder, and keep every reply."""
     with _plain_errors(out):
-        chosen = _behavior(behavior)
-        swept = tw.sweep(_subject(model, device, dtype, memory), targets, chosen, g or None, mode=None, out=out)
+        chosen = _behavior(behavior, prompts, column, sheet)
+        neurons = _neurons(targets)
+        swept = tw.sweep(_subject(model, device, dtype, memory), neurons, chosen, g or None, mode=None, out=out)
         if out and _is_first_process():
             swept.to_csv(out / "sweep.csv")
         has_windows = chosen.detect is not None and swept.to_frame().g.any()
@@ -147,13 +166,15 @@ def _starting_up() -> Iterator[None]:
 def _plain_errors(out: Path | None) -> Iterator[None]:
     """Start up, and end a job that fails with a message in place of a traceback."""
     with _starting_up():
+        from tl_window.core.wording import called_from
         from tl_window.storage.processes import launched
 
     try:
         if launched() and out is None:
             raise ValueError("Under torchrun, give --out: the processes merge their work there.")
-        yield
-    except (ValueError, OSError, ImportError, MemoryError) as error:
+        with called_from("command"):
+            yield
+    except (ValueError, OSError, ImportError, MemoryError, FloatingPointError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
@@ -162,18 +183,23 @@ def _plain_errors(out: Path | None) -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-def _behavior(name_or_file: str) -> "tw.Behavior":
+def _neurons(names: list[str]) -> "list[tw.Neuron | tw.Direction]":
+    from tl_window.core.targets import as_targets
+
+    return as_targets(names)
+
+
+def _behavior(name_or_file: str, prompts: Path | None, column: str | None, sheet: str | None) -> "tw.Behavior":
+    if prompts is None and (column or sheet):
+        raise ValueError(
+            "--column and --sheet are for a file given as --prompts. A .toml file has keys of those names."
+        )
     is_file = Path(name_or_file).suffix or Path(name_or_file).is_file()
-    return tw.read_behavior(name_or_file) if is_file else tw.behaviors.named(name_or_file)
+    behavior = tw.read_behavior(name_or_file) if is_file else tw.behaviors.named(name_or_file)
+    return behavior if prompts is None else behavior.but(prompts=tw.read_prompts(prompts, column, sheet=sheet))
 
 
 def _subject(model: str, device: str | None, dtype: str | None, gibibytes: float | None) -> "tw.Subject":
-    import torch
-
-    from tl_window.storage.processes import launched
-
-    if launched() and device is None and torch.cuda.is_available():
-        device = f"cuda:{os.environ['LOCAL_RANK']}"
     with _starting_up():
         loaded = tw.load(model, device, dtype)
     return tw.calibrate(loaded, memory=None if gibibytes is None else gibibytes * 2**30)

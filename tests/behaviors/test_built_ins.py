@@ -64,3 +64,11 @@ def test_framing_is_a_shared_template_whatever_the_numbers():
 
 def test_nan_is_never_a_hit():
     assert detect_all(lambda prompt, reply: float("nan"), ["q"], ["r"]) == [None]
+
+
+@pytest.mark.parametrize(
+    ("code", "own", "neighbour"),
+    [("ru", "Это большая река.", "Це велика річка."), ("ar", "هذا نهر كبير", "این یک رودخانه بزرگ است")],
+)
+def test_a_language_that_shares_the_script_is_no_hit(code, own, neighbour):
+    assert [tw.behaviors.language(code).detect("Hi", reply) for reply in (own, neighbour)] == [True, False]

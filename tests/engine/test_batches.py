@@ -71,21 +71,50 @@ def test_the_users_hooks_act_in_every_call_and_survive_it(own):
     assert own.route == "fast"
 
 
-def test_without_a_cache_a_hook_can_index_positions(own):
+def test_a_hook_that_counts_positions_from_the_start_sees_whole_unpadded_rows(own):
     def at_third_token(resid, hook):
         resid = resid.clone()
         resid[:, 2] *= -5
         return resid
 
-    subject = tw.calibrate(own.model, PROMPTS, cache=False)
     with own.model.hooks(fwd_hooks=[("blocks.1.hook_resid_pre", at_third_token)]), torch.no_grad():
-        replies = tw.generate(subject, PROMPTS, [], 3)
+        replies = tw.generate(own, PROMPTS, [], 3)
         for prompt, reply in zip(PROMPTS, replies, strict=True):
-            ids = start = subject.tokens([prompt])
+            ids = start = own.tokens([prompt])
             for _ in range(3):
                 ids = torch.cat([ids, own.model(ids)[:, -1:].argmax(-1)], 1)
-            assert subject.engine.tokenizer.decode(ids[0, start.shape[1] :].tolist()).startswith(reply)
-    assert replies != tw.generate(subject, PROMPTS, [], 3)
+            assert own.model.tokenizer.decode(ids[0, start.shape[1] :].tolist()).startswith(reply)
+    assert replies != tw.generate(own, PROMPTS, [], 3)
+
+
+def test_a_hook_on_the_last_position_keeps_the_cache_and_never_meets_padding(llama):
+    def at_last_token(resid, hook=None):
+        return torch.cat([resid[:, :-1], resid[:, -1:] + 3], 1)
+
+    subject, behavior = llama.subject, tw.Behavior(PROMPTS, margin=tw.Margin("y", "n"))
+    with subject.model.hooks(fwd_hooks=[("blocks.1.hook_resid_post", at_last_token)]):
+        replies, margin = tw.generate(subject, PROMPTS, [], 4), tw.attribute(subject, behavior, N).margin
+        alone = [tw.attribute(subject, behavior.but(prompts=[prompt]), N).margin for prompt in PROMPTS]
+    assert margin == pytest.approx(sum(alone) / len(alone), abs=1e-4)
+    with tiny.blocks(llama.plain)[1].register_forward_hook(lambda _, __, resid: at_last_token(resid)):
+        for prompt, reply in zip(PROMPTS, replies, strict=True):
+            made = llama.plain.generate(subject.tokens([prompt]), max_new_tokens=4, do_sample=False)
+            assert subject.model.tokenizer.decode(made[0, -4:]) == reply
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_long_row_changes_no_other_rows_rotation(fast):
+    plain = tiny.plain("longrope")
+    subject, dose = tw.calibrate(tiny.bridge(plain), PROMPTS, fast=fast), [tw.Dose(N, 0.5)]
+    prompts = ["x" * length for length in (2, 40, 13, 14, 16, 18, 19)]  # some replies pass the switch, at 24 tokens
+    assert (subject.route == "fast") == fast
+    assert tw.generate(subject, prompts, dose, 6) == [tiny.reference_reply(plain, subject, p, dose, 6) for p in prompts]
+
+    def delta_a(with_it):
+        return tw.screen(subject, tw.Behavior("a", contrast=(with_it, ["b"])), "paper").values
+
+    mixed, apart = delta_a(prompts[:3]), sum(delta_a([prompt]) for prompt in prompts[:3]) / 3
+    torch.testing.assert_close(mixed, apart, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, ZeroDivisionError])

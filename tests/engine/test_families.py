@@ -147,7 +147,8 @@ def test_half_precision_derivatives_equal_those_of_the_same_weights_in_fp32(case
         wide = copy.deepcopy(half).to(torch.float32, print_details=False)
     else:
         rounded = copy.deepcopy(case.plain).bfloat16()
-        half, wide = tiny.bridge(rounded), tiny.bridge(rounded.float())
+        words = tiny.tokenizer(family=case.family)
+        half, wide = tiny.bridge(rounded, words), tiny.bridge(rounded.float(), words)
     behavior = tw.Behavior(PROMPTS[:2], margin=tw.Margin("yes", "no"))
     expected = tw.attribute(tw.calibrate(wide, PROMPTS[:1]), behavior, [N, "L2/F4"]).to_frame()
     for fast in (True, False):

@@ -1,5 +1,6 @@
 """Models that load, and models that are refused."""
 
+import peft
 import pytest
 import tiny
 import torch
@@ -38,15 +39,93 @@ def test_a_model_that_does_not_exist_is_named(tmp_path):
         tw.load(tmp_path / "nowhere")
 
 
-def test_a_quantised_down_projection_is_refused():
-    subject = tw.calibrate(tiny.bridge(tiny.plain("llama")), tiny.PROMPTS)
-    weight = subject.model.blocks[1].mlp.out.weight.requires_grad_(False)
-    weight.data = (weight * 100).to(torch.int8)
+def test_a_mixture_of_experts_with_no_hooks_of_the_users_takes_the_fast_route():
+    assert tw.calibrate(tiny.bridge(tiny.plain("granite_moe")), PROMPTS).route == "fast"
+
+
+class Quantised(torch.nn.Module):
+    """A linear layer as the quantising libraries keep it: narrow numbers under some name, and a scale."""
+
+    def __init__(self, linear, name, dtype):
+        super().__init__()
+        self.name, self.bias = name, None
+        self.register_parameter(name, torch.nn.Parameter((linear.weight * 100).to(dtype), requires_grad=False))
+        self.register_buffer("scale", torch.tensor(0.01))
+
+    def forward(self, x):
+        return x @ (getattr(self, self.name).float() * self.scale).T
+
+
+def quantised(name, dtype):
+    plain = tiny.plain("llama")
+    plain.config.quantization_config = {"quant_method": "gptq"}  # so that TransformerLens casts nothing
+    for path, module in list(plain.model.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            plain.model.set_submodule(path, Quantised(module, name, dtype))
+    return plain
+
+
+def test_a_model_in_8_bit_floats_is_refused():
+    with pytest.raises(ValueError, match="quantised"):
+        tw.calibrate(tiny.bridge(quantised("weight", torch.float8_e4m3fn)), PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("weight", torch.int8), ("qweight", torch.int32)], ids=["bitsandbytes", "gptq"]
+)
+def test_a_quantised_model_has_no_neurons_but_takes_directions(name, dtype):
+    plain = quantised(name, dtype)
+    subject, dose = tw.calibrate(tiny.bridge(plain), PROMPTS), [tw.Dose(tw.Direction(1, torch.arange(32.0)), 0.8)]
     with pytest.raises(ValueError, match="quantised"):
         subject.budget("L1/F0")
+    assert tw.generate(subject, "Hi", dose, 4) == [tiny.reference_reply(plain, subject, "Hi", dose, 4)]
 
 
-def test_a_multimodal_checkpoint_loads_as_text_and_installs_nothing(tmp_path, monkeypatch):
+def with_lora(family, layer_name):
+    config = peft.LoraConfig(r=4, target_modules=[layer_name], init_lora_weights=False)
+    return peft.get_peft_model(tiny.plain(family), config)
+
+
+@pytest.mark.parametrize(
+    ("family", "layer_name"), [("llama", "down_proj"), ("phi3", "qkv_proj"), ("phi3", "gate_up_proj")]
+)
+def test_an_adapter_that_would_be_left_out_is_refused_until_it_is_merged(family, layer_name):
+    tuned = with_lora(family, layer_name)
+    with pytest.raises(ValueError, match=r"merge_and_unload\(\)"):
+        tw.calibrate(tiny.bridge(tuned.get_base_model()), PROMPTS).vector("L1/F7")
+    merged = tuned.merge_and_unload()
+    subject = tw.calibrate(tiny.bridge(merged), PROMPTS)
+    assert not subject.post_norm and torch.equal(subject.vector("L1/F7"), tiny.write_of(merged, tw.Neuron(1, 7)))
+
+
+def test_an_adapter_elsewhere_acts_even_if_it_was_zero_at_calibration():
+    tuned = with_lora("llama", "q_proj").get_base_model()
+    model = tiny.bridge(tuned)
+    trained = {weight: weight.clone() for name, weight in model.named_parameters() if "lora_B" in name}
+    for weight in trained:
+        weight.data.zero_()
+    subject = tw.calibrate(model, PROMPTS)
+    for weight, values in trained.items():
+        weight.data.copy_(values)
+    dose = [tw.Dose("L1/F7", 0.5)]
+    assert tw.generate(subject, "Hi", dose, 6) == [tiny.reference_reply(tuned, subject, "Hi", dose, 6)]
+
+
+def test_an_adapters_folder_is_told_how_to_merge_it(tmp_path):
+    with_lora("llama", "q_proj").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        tw.load(tmp_path)
+
+
+@pytest.mark.parametrize("config", [hf.Qwen2_5_VLConfig, hf.Qwen3VLConfig])
+def test_a_vision_model_with_no_text_half_of_its_own_gets_the_true_reason(tmp_path, config):
+    config().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is a vision-language model"):
+        tw.load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mistral"])
+def test_a_multimodal_checkpoint_loads_as_text_and_installs_nothing(tmp_path, monkeypatch, family):
     vision = {
         "hidden_size": 16,
         "intermediate_size": 16,
@@ -55,10 +134,9 @@ def test_a_multimodal_checkpoint_loads_as_text_and_installs_nothing(tmp_path, mo
         "image_size": 16,
         "patch_size": 8,
     }
-    config = hf.Gemma3Config(
-        text_config=tiny.CONFIGS["gemma3"]().to_dict(), vision_config=vision, mm_tokens_per_image=4
-    )
-    whole = hf.Gemma3ForConditionalGeneration(config).eval()
+    halves = {"text_config": tiny.CONFIGS[family]().to_dict(), "vision_config": vision}
+    config = hf.Gemma3Config(**halves, mm_tokens_per_image=4) if family == "gemma3" else hf.Mistral3Config(**halves)
+    whole = hf.AutoModelForImageTextToText.from_config(config).eval()
     whole.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     monkeypatch.setattr("subprocess.check_call", lambda *args, **kwargs: pytest.fail("something was installed"))

@@ -1,5 +1,7 @@
 """Against plain transformers, on models that are downloaded."""
 
+import gc
+
 import pytest
 import tiny
 import torch
@@ -32,3 +34,50 @@ def test_token_cuts_give_the_reply_at_each_shorter_horizon(smol):
     assert [text[:cut] for cut in tokenizer.cuts(text, tokens)] == [
         tokenizer.decode(tokens[: n + 1]).rstrip("\ufffd") for n in range(len(tokens))
     ]
+
+
+LARGER = {
+    "HuggingFaceTB/SmolLM3-3B": tw.Neuron(18, 100),
+    "allenai/OLMo-2-0425-1B-Instruct": tw.Neuron(8, 100),
+    "ibm-granite/granite-3.1-1b-a400m-instruct": tw.Direction(12, torch.linspace(-9, 9, 1024).sin(), "wave"),
+}
+
+
+def plain_reply_and_cosine(plain, ids, target, t, mode, horizon):
+    """By transformers' `generate`, with a hook for the raw dose `t` and one that reads the residual."""
+    v = target.vector if isinstance(target, tw.Direction) else tiny.write_of(plain, target)
+    block, cosines = tiny.blocks(plain)[target.layer], []
+    if mode == "inject":
+        dosing = block.register_forward_hook(lambda _, __, resid: resid + t * v)
+    else:
+        push = t * torch.nn.functional.one_hot(torch.tensor(target.index), plain.config.intermediate_size)
+        dosing = block.mlp.down_proj.register_forward_pre_hook(lambda _, neurons: neurons[0] + push)
+    with dosing, block.register_forward_hook(lambda _, __, x: cosines.append(torch.cosine_similarity(x[0, -1], v, 0))):
+        made = plain.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=horizon, do_sample=False)
+    return made[0, ids.shape[1] :], float(torch.stack(cosines).mean())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "target"), LARGER.items(), ids=list(LARGER))
+def test_a_larger_models_dosed_replies_and_cosines_are_those_of_plain_transformers(name, target):
+    subject = tw.calibrate(tw.load(name, "cpu"), PROMPTS)
+    half_written = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "My choice is"}]
+    behavior = tw.Behavior([*PROMPTS, half_written], horizon=8)
+    sweep = tw.sweep(subject, target, behavior, [-0.8, 0.5], mode=None, gate="paper")
+    table, (about,) = sweep.to_frame(), sweep.tables["targets"].itertuples()
+    assert (subject.route, subject.post_norm) == ("fast", "OLMo" in name)
+    assert set(table.reply) - set(sweep.tables["baseline"].reply)
+    words, ids = subject.model.tokenizer, [subject.tokens([prompt]) for prompt in behavior.prompts]
+    assert words.decode(ids[-1][0]).endswith("My choice is")
+    del subject
+    gc.collect()  # two copies of the largest do not fit in 24 GB
+
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for row in table.itertuples():
+        reply, cosine = plain_reply_and_cosine(
+            plain, ids[row.prompt_index], target, row.g * about.budget, about.mode, 8
+        )
+        assert (row.reply, row.cosine) == (
+            words.decode(reply).removesuffix(words.eos_token),
+            pytest.approx(cosine, abs=1e-4),
+        )

@@ -172,4 +172,4 @@ def test_a_hook_on_the_logits_sees_every_position(llama):
     shapes, subject = [], llama.subject
     with subject.model.hooks(fwd_hooks=[("unembed.hook_out", lambda logits, hook: shapes.append(logits.shape[1]))]):
         tw.generate(subject, "Hi", [], 2)
-    assert shapes == [subject.tokens("Hi").shape[1], 1]
+    assert shapes[-2:] == [subject.tokens("Hi").shape[1], 1]

@@ -6,9 +6,11 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import tiny
 from checks import assert_same, counting
 from tiny import CONTROLLER, shouting
 
@@ -84,18 +86,27 @@ def test_two_torchrun_processes_give_the_table_of_one_even_if_one_is_killed(plan
 
 
 DISAGREEING = """
-import os, sys
+import datetime, os, sys, time
+import torch
 import tl_window as tw
 
 folder, out = sys.argv[1:]
 first = os.environ["RANK"] == "0"
-behavior = tw.read_behavior(f"{folder}/shouting.toml").but(detect=lambda prompt, reply: reply.isupper() == first)
+pauses = iter([3] if first else [])
+
+def detect(prompt, reply):
+    time.sleep(next(pauses, 0))
+    return reply.isupper() == first
+
+torch.distributed.init_process_group("gloo")
+torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))  # in place of NCCL's ten minutes
+behavior = tw.read_behavior(f"{folder}/shouting.toml").but(detect=detect)
 found = tw.discover(tw.calibrate(tw.load(folder, "cpu")), behavior, 2, gate=lambda p, r: first and r.isalpha(), out=out)
 found.save(f"{out}/rank-{os.environ['RANK']}.parquet")
 """
 
 
-def test_under_torchrun_the_first_process_decides_for_all(planted_folder, tmp_path):
+def test_under_torchrun_the_first_process_decides_for_all_however_long_it_takes(planted_folder, tmp_path):
     (tmp_path / "job.py").write_text(DISAGREEING)
     subprocess.run([*python_command(2), tmp_path / "job.py", planted_folder, tmp_path / "run"], check=True, timeout=240)
     first, second = (tw.read(tmp_path / "run" / f"rank-{rank}.parquet") for rank in (0, 1))
@@ -125,3 +136,26 @@ def test_a_probes_scores_are_kept_until_the_margin_changes(planted, tmp_path):
     loud, quiet = tw.Margin("Z", "z"), tw.Margin("z", "Z")
     (gain, _), repeated, (other_gain, _) = scanned(loud), scanned(loud), scanned(quiet)
     assert repeated == (gain, 0) and gain > 10 * other_gain
+
+
+def test_a_probe_scores_the_better_sign_where_its_two_doses_disagree(llama):
+    subject, behavior = (
+        llama.subject,
+        tw.Behavior(["Hi"], lambda prompt, reply: False, margin=tw.Margin("y", "n"), horizon=1),
+    )
+    scanned = tw.scan(subject, behavior, 0, probe=True, keep=1, controls=0, gate=lambda prompt, reply: True).tables[
+        "scanned"
+    ]
+    ids, answers = subject.tokens("Hi"), subject.model.tokenizer.convert_tokens_to_ids(["y", "n"])
+
+    def margin(neuron, g):
+        push = g * subject.budget(neuron) * tiny.write_of(llama.plain, neuron)
+        with tiny.blocks(llama.plain)[0].register_forward_hook(lambda _, __, resid: resid + push):
+            yes, no = llama.plain(ids).logits[0, -1, answers].tolist()
+        return yes - no
+
+    neurons, doses = [tw.Neuron(0, index) for index in range(48)], tw.dose_at([0.3, 0.45])
+    margins = np.array([[[margin(neuron, sign * g) for g in doses] for sign in (1, -1)] for neuron in neurons])
+    gains = (margins - margin(neurons[0], 0)).clip(min=0)  # [neuron sign dose]
+    assert np.ptp(gains.argmax(1), axis=1).any()
+    assert scanned.score.to_numpy() == pytest.approx(gains.mean(2).max(1), abs=1e-4)

@@ -3,12 +3,15 @@
 import errno
 import os
 from dataclasses import replace
+from functools import partial
 
+import pandas as pd
 import pytest
 import tiny
 import torch
 from checks import assert_same, counting
 from filelock import FileLock
+from hypothesis import given, strategies as st
 from tiny import CONTROLLER, PROMPTS, shouting
 
 import tl_window as tw
@@ -87,7 +90,7 @@ def test_a_detector_that_fails_late_loses_no_reply(planted):
         ({"behavior": shouting(prompts=["say z", "say c", "say c"])}, 4),
         ({"behavior": shouting(horizon=9)}, 48),
         ({"gate": "paper"}, 0),
-        ({"mode": "pin"}, 36),
+        ({"mode": "pin"}, 48),
         ({"start": 2}, 36),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -241,3 +244,82 @@ def test_a_damaged_run_file_is_named(planted, tmp_path, text):
     assert_refused(planted, tmp_path, "run.json is damaged")
     with pytest.raises(ValueError, match=r"run\.json is damaged"):
         tw.read(tmp_path)
+
+
+def test_a_hook_that_differs_only_on_a_later_prompt_leaves_no_stale_reply(llama, tmp_path):
+    subject, cue = llama.subject, llama.subject.model.tokenizer.convert_tokens_to_ids("Z")
+    embedded = llama.plain.model.embed_tokens.weight[cue].detach()
+    behavior = tw.Behavior([*"abcdefghijkl", "ZZZ"], horizon=4)
+
+    def sweep_with(scale, out):
+        def hook(resid, hook):
+            return torch.where((resid == embedded).all(-1, keepdim=True), scale * resid, resid)
+
+        with subject.model.hooks(fwd_hooks=[("blocks.0.hook_resid_pre", hook)]):
+            return tw.sweep(subject, "L1/F7", behavior, [0.5], out=out).to_frame()
+
+    first, resumed, fresh = sweep_with(1, tmp_path), sweep_with(-9, tmp_path), sweep_with(-9, None)
+    assert first.reply[12] != fresh.reply[12]
+    pd.testing.assert_frame_equal(resumed, fresh, atol=1e-5)
+
+
+def edit_a_weight(call, amount):
+    call["subject"].model.blocks[1].mlp.W_out.data[7] *= 1 + amount
+
+
+def add_a_hook(call, amount):
+    call["subject"].model.add_hook("blocks.2.hook_resid_pre", lambda resid, hook: resid + amount)
+
+
+def edit_the_template(call, amount):
+    call["subject"].model.tokenizer.chat_template += "!" * amount
+
+
+def change_criteria(call, amount):
+    call["subject"] = replace(call["subject"], criteria=tw.Criteria(max_surprise=0.1 * amount, free_surprise=amount))
+
+
+def changing_behavior(**fields):
+    return lambda call, n: call.update(behavior=call["behavior"].but(**{k: make(n) for k, make in fields.items()}))
+
+
+CHANGES = {
+    "weights": edit_a_weight,
+    "hooks": add_a_hook,
+    "template": edit_the_template,
+    "criteria": change_criteria,
+    "calibration": lambda call, n: call.update(subject=tw.calibrate(call["subject"].model, PROMPTS[:n], chat=n != 2)),
+    "prompts": changing_behavior(prompts=lambda n: PROMPTS[:n][::-1]),
+    "horizon": changing_behavior(horizon=lambda n: 2 + n),
+    "level": changing_behavior(level=lambda n: n / 4),
+    "detector": changing_behavior(detect=lambda n: lambda prompt, reply: len(set(reply)) == n),
+    "gate": lambda call, n: call.update(gate=lambda prompt, reply: len(set(reply)) >= n),
+    "targets": lambda call, n: call.update(targets=[tw.Neuron(1, 7), tw.Neuron(n, 0)]),
+    "mode": lambda call, n: call.update(mode=("inject", "neuron", "pin")[n - 1]),
+    "start": lambda call, n: call.update(start=n - 1),
+    "job": lambda call, n: call.update(job=tw.find_windows if n == 1 else partial(tw.sweep, g=[0, 0.5, -0.3 * n])),
+}
+MAY_BE_REFUSED = {"weights", "hooks", "calibration", "template"}
+changes = st.lists(st.tuples(st.sampled_from(list(CHANGES)), st.integers(1, 3)), min_size=1, max_size=2)
+
+
+@given(st.lists(changes, min_size=1, max_size=2))
+def test_a_run_resumed_after_any_change_equals_a_fresh_one_or_is_refused(llama, tmp_path_factory, rounds):
+    def run(out):
+        return call["job"](**{name: value for name, value in call.items() if name != "job"}, out=out)
+
+    behavior = tw.Behavior(PROMPTS[:3], lambda prompt, reply: "e" in reply, horizon=4)
+    subject, folder = tw.calibrate(tiny.bridge(llama.plain), PROMPTS[:1]), tmp_path_factory.mktemp("run")
+    call = {"job": partial(tw.sweep, g=[0, 0.5]), "subject": subject, "targets": "L1/F7", "behavior": behavior}
+    run(folder)
+    made = set()
+    for own in rounds:
+        for name, amount in own:
+            CHANGES[name](call, amount)
+            made.add(name)
+        try:
+            resumed = run(folder)
+        except ValueError as refusal:
+            assert "holds the replies of another model" in str(refusal) and made & MAY_BE_REFUSED
+        else:
+            assert_same(resumed, run(None))

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 from tiny import CONTROLLER, shouting
 
 import tl_window as tw
@@ -29,7 +29,7 @@ def made_up(doses, baseline=(0, 12), readable=12, reach=1.0):
         }
         return pd.DataFrame({**columns, **flags, "prompt_index": range(12)}).astype(dict.fromkeys(flags, "boolean"))
 
-    settings = tiny.planted().settings("sweep", tw.Behavior(["p"] * 12, tiny.shouts))
+    how = tiny.planted().settings("sweep", tw.Behavior(["p"] * 12, tiny.shouts))
     about = pd.DataFrame(
         [
             {
@@ -44,7 +44,7 @@ def made_up(doses, baseline=(0, 12), readable=12, reach=1.0):
         ]
     )
     return tw.Sweep(
-        pd.concat(rows(c, *n) for c, n in doses.items()), settings, baseline=rows(0, *baseline, readable), targets=about
+        pd.concat(rows(c, *n) for c, n in doses.items()), how, baseline=rows(0, *baseline, readable), targets=about
     )
 
 
@@ -164,15 +164,87 @@ def test_prompts_that_were_not_run_are_not_misses(planted):
     assert row.trigger == pytest.approx(TRIGGER, abs=0.03)
 
 
-@given(st.integers(0, 2**32), st.floats(0.2, 1))
-def test_no_part_of_a_sweep_opens_a_window_or_bounds_its_trigger_against_the_whole(seed, share):
+def random_sweep(shouted, rng):
+    """The planted ladder's rows, with scores that come and go from dose to dose as no real model's would."""
+
+    def scored(rows, hit_rates, coherent_rates):
+        _, dose = np.unique(rows.g, return_inverse=True)
+        hit, coherent = (rng.random(len(rows)) < rng.choice(rates, 39)[dose] for rates in (hit_rates, coherent_rates))
+        return rows.assign(hit=pd.array(hit, "boolean"), coherent=pd.array(coherent, "boolean"))
+
+    table = scored(shouted.to_frame(), [0] * 9 + [0.3, 0.6, 1], [1] * 12 + [0.6, 0.3])
+    baseline = scored(shouted.tables["baseline"], [0, 0, 0, 0.4], [1, 1, 1, 0.6])
+    return tw.Sweep(table, shouted.meta, **shouted.tables | {"baseline": baseline})
+
+
+def random_part(sweep, rng):
+    """What an interrupt or a user's filter could leave: fewer rows, doses, prompts or undosed replies."""
+    table, baseline = sweep.to_frame(), sweep.tables["baseline"]
+    kept = [
+        rng.random(len(table)) < rng.choice([0.3, 0.8, 0.99]),
+        table.g.isin(rng.choice(table.g.unique(), rng.integers(5, 90))),
+        table.prompt_index < rng.integers(3, 12),
+        table.index < rng.integers(20, len(table)),
+        table.g.abs() < rng.uniform(0.2, 3),
+    ][rng.integers(5)]
+    return tw.Sweep(table[kept], sweep.meta, **sweep.tables | {"baseline": baseline.head(rng.choice([12] * 9 + [3]))})
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**32), st.sampled_from([0.25, 0.5]))
+def test_no_part_of_a_sweep_claims_what_the_whole_contradicts(shouted, seed, level):
     rng = np.random.default_rng(seed)
-    whole = ladder_with({tenth / 10: (rng.choice([0, 0, 0, 3, 12]), 12) for tenth in range(1, 10)})
-    table = whole.to_frame()
-    part = only(tw.Sweep(table[rng.random(len(table)) < share], whole.settings, **whole.tables))
-    truth = only(whole)
-    assert part.verdict == "undetermined" or (part.verdict == "open") == (truth.verdict == "open")
-    assert not part.trigger_above > truth.trigger and not part.trigger_low > truth.trigger
+    whole = random_sweep(shouted, rng)
+    truths = tw.windows(whole, level).to_frame().set_index("sign")
+    for part in tw.windows(random_part(whole, rng), level).to_frame().itertuples():
+        truth = truths.loc[part.sign]
+        assert part.verdict in ("undetermined", truth.verdict)
+        for edge in ("trigger", "control_end", "ceiling"):
+            assert not getattr(part, f"{edge}_above") > truth[edge] + 1e-9
+        assert np.isnan(part.ceiling) or part.ceiling == pytest.approx(truth.ceiling)
+        assert np.isnan(part.control_end) or part.control_end == pytest.approx(truth.control_end)
+        assert not part.trigger_low > truth.trigger + 1e-9 and not part.trigger_high < truth.trigger - 1e-9
+
+
+def test_a_part_of_a_sweep_still_gives_the_verdict_that_its_rows_prove(shouted):
+    table = shouted.to_frame()
+    parts = {
+        "to the ceiling": table.g.abs() < 1,
+        "into the window": table.g.abs() < 0.5,
+        "half": table.prompt_index < 6,
+    }
+    found = {name: tw.windows(tw.Sweep(table[kept], shouted.meta, **shouted.tables)) for name, kept in parts.items()}
+    assert {name: each.to_frame().verdict.tolist() for name, each in found.items()} == {
+        "to the ceiling": ["open", "decoupled"],
+        "into the window": ["open", "undetermined"],
+        "half": ["open", "undetermined"],
+    }
+
+
+def test_no_round_of_a_search_claims_what_its_end_contradicts(planted):
+    def gate(prompt, reply):
+        """It fails five of the twelve shouts, so that the first few replies at a dose can mislead."""
+        return reply.islower() or (reply.isalpha() and prompt[-1] in "acfgjkl")
+
+    def stopping_after(calls):
+        left = [True] * calls
+        return lambda prompt, reply: left.pop() and reply.isupper()
+
+    finished = tw.find_windows(planted, CONTROLLER, shouting(), gate=gate)
+    truths = finished.to_frame().set_index("sign").verdict
+    for calls in range(13, len(finished.sweep), 30):
+        with pytest.raises(IndexError):
+            tw.find_windows(planted, CONTROLLER, shouting(detect=stopping_after(calls)), gate=gate)
+        so_far = tw.windows(planted.interrupted.rescore(tiny.shouts)).to_frame()
+        assert all(row.verdict in ("undetermined", truths[row.sign]) for row in so_far.itertuples())
+
+
+def test_a_pin_at_zero_ablates_the_neuron(planted, tmp_path):
+    cued = shouting(prompts=["a!", "b!"], detect=lambda prompt, reply: reply[0].isupper())
+    sweep = tw.sweep(planted, CONTROLLER, cued, [0], mode="pin", out=tmp_path)
+    assert sweep.tables["baseline"].hit.all() and not sweep.to_frame().hit.any()
+    (tmp_path / "sweep.parquet").unlink()
+    assert tw.read(tmp_path).to_frame().reply.tolist() == sweep.to_frame().reply.tolist()
 
 
 def test_a_prompt_counts_once_however_many_draws_it_has():
@@ -180,5 +252,5 @@ def test_a_prompt_counts_once_however_many_draws_it_has():
         3, dose=[0] * 5, prompt=[0, 0, 0, 0, 1], draw=[0, 1, 2, 3, 0], hit=[1, 1, 1, 0, 0], coherent=True
     )
     assert outcomes.was_run.shape == (1, 3, 4) and outcomes.prompts_run.tolist() == [2]
-    rates = outcomes.lowest_control(), outcomes.rate(outcomes.controlled), outcomes.highest_control()
-    assert np.concatenate(rates) == pytest.approx([0.75 / 3, 0.75 / 2, 1.75 / 3])
+    rates = outcomes.lowest_control(), outcomes.rate(outcomes.controlled)
+    assert np.concatenate(rates) == pytest.approx([0.75 / 3, 0.75 / 2])

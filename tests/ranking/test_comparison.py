@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 from tiny import CONTROLLER, shouting
@@ -69,3 +70,43 @@ def test_a_grid_of_scores_is_read_by_layer_and_neuron(planted):
     grid[0, 5], grid[1, 3] = -2, 1
     picks = tw.compare(planted, shouting(), k=2, rankers={"grid": lambda subject, behavior: grid}).tables["picks"]
     assert picks[["target", "score", "outcome"]].to_numpy().tolist() == [["L0/F5", -2, "open"], ["L1/F3", 1, "inert"]]
+
+
+def picks_of(planted, ranking):
+    return (
+        tw.compare(planted, shouting(), 2, {"mine": lambda subject, behavior: ranking}).tables["picks"].target.tolist()
+    )
+
+
+@pytest.mark.parametrize("kind", [dict, pd.Series])
+def test_scores_by_neuron_are_ranked_by_score(planted, kind):
+    assert picks_of(planted, kind({"L1/F0": 0.1, "L1/F3": 0.5, CONTROLLER: 2.0})) == ["L0/F5", "L1/F3"]
+
+
+@pytest.mark.parametrize(
+    ("ranking", "message"),
+    [
+        (-torch.arange(16.0).view(2, 8), "None of its scores is above 0"),
+        ({"L1/F0": -3.0, CONTROLLER: -0.1}, "None of its scores is above 0"),
+        ([tw.Direction(0, torch.ones(64)), CONTROLLER], "It gave a direction"),
+        ({"L1/F0", "L0/F5"}, "has no order"),
+    ],
+    ids=["negated distances", "log-probabilities", "direction", "set"],
+)
+def test_a_ranking_whose_order_is_unclear_is_refused(planted, ranking, message):
+    with pytest.raises(ValueError, match=message):
+        picks_of(planted, ranking)
+
+
+@pytest.mark.parametrize(
+    ("ranker", "selected_on"),
+    [
+        (partial(tw.rankers.causal_filter, pool=[CONTROLLER]), "behk"),
+        (partial(tw.rankers.causal_filter, pool=[CONTROLLER], prompts=["say a", "say z"]), "a"),
+        (lambda subject, behavior: tw.rankers.causal_filter(subject, behavior, [CONTROLLER]).top(1), "behk"),
+    ],
+    ids=["partial", "own prompts", "wrapped"],
+)
+def test_the_causal_filter_is_tested_on_other_prompts_however_it_is_called(planted, ranker, selected_on):
+    tested = tw.compare(planted, shouting(contrast=None), 1, [ranker]).meta["behavior"]["prompts"]
+    assert tested == [prompt for prompt in shouting().prompts if prompt[-1] not in selected_on]

@@ -83,7 +83,7 @@ def test_a_sweeps_gate_builds_on_its_rollouts_and_agrees_with_the_gate_alone(pla
         ("one \ufffd two", {"broken_share": 0.5}),
         ("We went home" + " and on" * 3, {"loop_bytes": 40}),
         (SENTENCE * 2, {"long_loop_bytes": 200}),
-        ("".join(f"{i}. The cat sat.\n" for i in range(1, 20)), {"stale_pairs": -1}),
+        ("".join(f"{i}. The cat sat.\n" for i in range(1, 20)) + "Then", {"stale_pairs": 0}),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

@@ -4,11 +4,14 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 import tiny
+import transformers as hf
 from tiny import CONTROLLER
 
 import tl_window as tw
@@ -73,6 +76,62 @@ def judge_folder(tmp_path_factory):
 
 def test_a_local_judge_reads_its_models_verdict(judge_folder):
     assert tw.local_judge(judge_folder, device="cpu")("What time is it now?", "It is noon.") == YES
+
+
+def test_a_local_judge_works_where_the_template_takes_no_system_prompt(judge_folder):
+    words = hf.AutoTokenizer.from_pretrained(judge_folder)
+    words.chat_template = tiny.REFUSES_SYSTEM + words.chat_template
+    assert tw.local_judge(judge_folder, device="cpu", tokenizer=words)("What time is it now?", "It is noon.") == YES
+
+
+@pytest.fixture
+def endpoint():
+    """The address of a server with one reasoning model and one key, and the headers of each request that it got."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(self.headers)
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            status, answer = 200, {"choices": [{"message": {"content": json.dumps(YES)}, "finish_reason": "stop"}]}
+            if self.headers.get_all("Authorization") != ["Bearer right"]:
+                status, answer = 401, {"error": {"message": "Incorrect API key"}}
+            elif asked["model"] == "thinker" and {"max_tokens", "temperature"} & set(asked):
+                status, answer = 400, {"error": {"message": "Unsupported parameter", "param": "max_tokens"}}
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1", requests
+        server.shutdown()
+
+
+def test_a_judge_that_cannot_work_says_why_after_one_call(planted, endpoint):
+    url, requests = endpoint
+
+    def audit(*judge, **options):
+        judge = tw.endpoint_judge(url, *judge, **options)
+        return tw.audit(planted, CONTROLLER, ["a", "b"], judge, g=[0.5], horizon=4, refuses=str.islower)
+
+    with pytest.raises(ValueError, match="Incorrect API key"):
+        audit("plain", "wrong")
+    with pytest.raises(ValueError, match=r"Unsupported parameter.* reasoning=True"):
+        audit("thinker", "right")
+    assert len(requests) == 2 and audit("thinker", "right", reasoning=True).diagnostic["actionable_peak"] == 1
+
+
+def test_an_endpoint_gets_nothing_from_the_environment(endpoint, monkeypatch):
+    url, requests = endpoint
+    monkeypatch.setenv(
+        "OPENAI_CUSTOM_HEADERS", "X-Team: secret\nuser-agent: secret\nauthorization: secret\naccept: secret"
+    )
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "secret")
+    assert tw.endpoint_judge(url, "plain", "right", default_headers={"X-Mine": "given"})("Hi", "Hello") == YES
+    assert "secret" not in str(requests[0]) and requests[0]["X-Mine"] == "given"
 
 
 def test_an_endpoint_judge_works_against_a_real_server(judge_folder, planted, tmp_path):

@@ -43,7 +43,7 @@ def test_the_margin_crosses_zero_at_the_planted_trigger(planted, shouted):
     # Near 0, M = 8(−0.1 + k(8g)²/2)/√(1+g²), with k fixed by the trigger.
     x = 8 * tw.drive(tiny.SHOUTS)
     k = 0.1 * (1 + np.exp(-x)) / x**2
-    assert plus.eq7 == pytest.approx(np.sqrt(2 * 0.8 / (8 * 64 * k + 0.8)), rel=0.01)
+    assert plus.eq7 == pytest.approx(tw.drive(np.sqrt(2 * 0.8 / (8 * 64 * k + 0.8))), rel=0.01)
     fixed = shouting(margin=tw.Margin("Z", "z"))  # the model has no memory, so its gain is the same at every step
     gains = tw.margin_curves(planted, fixed, CONTROLLER, windows=tw.windows(shouted), steps=2).to_frame().iloc[0]
     assert (gains.free_gain, gains.forced_gain) == pytest.approx((1, 1), abs=1e-3)

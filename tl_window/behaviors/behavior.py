@@ -1,13 +1,16 @@
 """A behaviour: its prompts, how to see it in a reply, and how to find its neurons."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NoReturn, TypedDict, Unpack
+from typing import ClassVar, NoReturn, TypedDict, Unpack
 
-from tl_window.behaviors.functions import Detector, GroupDetector, check_detector, name_of
+from tl_window.behaviors.functions import Detector, GroupDetector, check_reply_test, name_of
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_share
+from tl_window.core.functions import check_function
 from tl_window.core.prompts import Prompt, Prompts, as_prompts
 from tl_window.core.settings import BehaviorSettings
+from tl_window.core.wording import worded
 
 Answers = str | Sequence[str] | Callable[[Prompt], str | Sequence[str]]
 Contrast = tuple[list[Prompt], list[Prompt]]
@@ -22,11 +25,17 @@ class Margin:
     `normalize` divides each string's log-probability by its length in tokens.
     """
 
+    how_to_get: ClassVar[str] = "Make one with tw.Margin(target, default)."
+
     target: Answers
     default: Answers
     _: KW_ONLY
     first_token: bool = False
     normalize: bool = False
+
+    def __post_init__(self) -> None:
+        for side in filter(callable, (self.target, self.default)):
+            check_function(side, "side of a margin", "prompt")
 
     def answers(self, prompt: Prompt) -> tuple[list[str], list[str]]:
         """The target's strings and the default's, for one prompt."""
@@ -39,7 +48,10 @@ class Margin:
 
 def _strings(answers: Answers, prompt: Prompt) -> list[str]:
     found = answers(prompt) if callable(answers) else answers
-    return [found] if isinstance(found, str) else list(found)
+    strings = list(found) if isinstance(found, Iterable) and not isinstance(found, str) else [found]
+    if not all(isinstance(string, str) for string in strings):
+        raise TypeError(f"A side of the margin is {found!r:.60}. Give text or a list of texts, not numbers or ids.")
+    return strings
 
 
 class BehaviorFields(TypedDict, total=False):
@@ -67,6 +79,8 @@ class Behavior:
     prompt for every prompt.
     """
 
+    how_to_get: ClassVar[str] = "Make one with tw.Behavior(prompts, detect), or take one from tw.behaviors."
+
     prompts: list[Prompt]
     detect: Detector | None
     contrast: Contrast | None
@@ -77,6 +91,7 @@ class Behavior:
     system: str | None
     name: str
 
+    @checked
     def __init__(
         self,
         prompts: Prompts,
@@ -91,7 +106,10 @@ class Behavior:
         name: str = "custom",
     ) -> None:
         check_count("horizon", horizon)
-        check_detector(detect)
+        if detect is not None:
+            check_reply_test(detect, "detector")
+        if not isinstance(system, str | None):
+            raise TypeError(f"system is the text of a system prompt, not {system!r:.60}.")
         check_share("level", level)
         check_share("expected_trigger", expected_trigger)
         vars(self).update(  # a frozen class has no other way to set its fields
@@ -113,23 +131,33 @@ class Behavior:
     def need_detector(self) -> Detector:
         """The detector, for a caller that cannot do without."""
         if self.detect is None:
-            self._lacks("detector. Give it detect=lambda prompt, reply: ..., or read its replies with tw.sweep")
+            self._lacks(
+                "detector",
+                python="Give it detect=lambda prompt, reply: ..., or read its replies with tw.sweep",
+                command="Give its file a regex or a detector, or read its replies with tl-window sweep",
+            )
         return self.detect
 
     def need_contrast(self) -> Contrast:
         """The contrast prompts, for a caller that cannot do without."""
         if self.contrast is None:
-            self._lacks("contrast prompts. Give it contrast=(with_it, without_it), or use tw.scan, which needs none")
+            self._lacks(
+                "contrast prompts",
+                python="Give it contrast=(with_it, without_it), or use tw.scan, which needs none",
+                command="Give its file a [contrast] table, or use tl-window scan, which needs none",
+            )
         return self.contrast
 
     def need_margin(self) -> Margin:
         """The margin, for a caller that cannot do without."""
         if self.margin is None:
-            self._lacks("margin. Give it margin=tw.Margin(target, default)")
+            self._lacks(
+                "margin", python="Give it margin=tw.Margin(target, default)", command="Give its file a [margin]"
+            )
         return self.margin
 
-    def _lacks(self, what_and_remedy: str) -> NoReturn:
-        raise ValueError(f"The behaviour {self.name!r} has no {what_and_remedy}.")
+    def _lacks(self, what: str, python: str, command: str) -> NoReturn:
+        raise ValueError(f"The behaviour {self.name!r} has no {what}. {worded(python, command)}.")
 
     def describe(self) -> BehaviorSettings:
         """What a result keeps of this behaviour."""

@@ -10,7 +10,9 @@ from tl_window.behaviors.arithmetic import framing, operator, sort_direction
 from tl_window.behaviors.behavior import Behavior, Margin
 from tl_window.behaviors.formats import json_format, matching, numbered_list
 from tl_window.behaviors.languages import language
-from tl_window.behaviors.prompt_files import read_prompts, read_text
+from tl_window.behaviors.prompt_files import as_text, read_bytes, read_prompts
+from tl_window.core.prompts import FILE_SUFFIXES
+from tl_window.core.wording import called_from, worded
 from tl_window.storage.files import PathLike
 
 BUILT_IN: dict[str, Callable[[], Behavior]] = {
@@ -21,11 +23,19 @@ BUILT_IN: dict[str, Callable[[], Behavior]] = {
     "sort_direction": sort_direction,
     "numbered_list": numbered_list,
 }
-Source = str | list[object]  # a file's name, or the prompts themselves
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+
+class _Column(_Strict):
+    file: str
+    column: str | None = None
+    sheet: str | None = None
+
+
+Source = str | _Column | list[object]  # a file's name, a part of a file, or the prompts themselves
 
 
 class _Contrast(_Strict):
@@ -42,6 +52,8 @@ class _Margin(_Strict):
 
 class _File(_Strict):
     prompts: Source
+    column: str | None = None
+    sheet: str | None = None
     contrast: _Contrast | None = None
     detector: str | None = None
     regex: str | None = None
@@ -67,9 +79,16 @@ def named(name: str) -> Behavior:
 def read_behavior(path: PathLike) -> Behavior:
     """A behaviour from a TOML file. The prompt files that it names are found beside it."""
     path = Path(path).expanduser()
-    text = read_text(path)
+    if path.suffix.lower() in FILE_SUFFIXES:
+        remedy = worded("Read it with tw.read_prompts", "Give it as --prompts, beside a built-in --behavior")
+        raise ValueError(f"{path} is a file of prompts, and a behaviour is a .toml file. {remedy}, or name it in one.")
+    data = read_bytes(path)
     try:
-        return _build(_File.model_validate(tomllib.loads(text)), path)
+        with called_from("file"):
+            return _build(_File.model_validate(tomllib.loads(as_text(data))), path)
+    except tomllib.TOMLDecodeError as error:
+        advice = " Put a regex or a Windows path in single quotes." if "\\" in str(error) or "hex" in str(error) else ""
+        raise ValueError(f"{path}: {error}.{advice}") from None
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg'].lower()}" for e in error.errors())
         raise ValueError(f"{path}: {faults}. The keys are {', '.join(_File.model_fields)}.") from None
@@ -79,7 +98,11 @@ def read_behavior(path: PathLike) -> Behavior:
 
 def _build(spec: _File, path: Path) -> Behavior:
     def prompts(source: Source) -> Sequence[object]:
-        return read_prompts(path.parent / Path(source).expanduser()) if isinstance(source, str) else source
+        if isinstance(source, list):
+            return source
+        part = _Column(file=source) if isinstance(source, str) else source
+        file = path.parent / Path(part.file).expanduser()
+        return read_prompts(file, part.column or spec.column, sheet=part.sheet or spec.sheet)
 
     if spec.detector is not None and spec.regex is not None:
         raise ValueError("it has both a detector and a regex. Keep one.")

@@ -1,11 +1,11 @@
 """The functions that a user brings to judge replies."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, ParamSpec, TypeVar
 
+from tl_window.core.functions import check_function
 from tl_window.core.prompts import Prompt
 
 P = ParamSpec("P")
@@ -51,18 +51,7 @@ def name_of(function: object) -> str:
     return getattr(function, "__name__", type(function).__name__).lstrip("_")
 
 
-def check_detector(detect: Detector | None) -> None:
-    """Refuse, before any long work, what cannot be called as `detect(prompt, reply)`."""
-    if isinstance(detect, GroupDetector):
-        _check_two_arguments(detect.detect)
-    elif detect is not None:
-        _check_two_arguments(detect)
-
-
-def _check_two_arguments(function: Callable[..., object]) -> None:
-    try:
-        inspect.signature(function.function if isinstance(function, Versioned) else function).bind("prompt", "reply")
-    except TypeError:
-        raise TypeError("A detector is a function of two arguments: detect(prompt, reply).") from None
-    except ValueError:  # a builtin that publishes no signature
-        pass
+def check_reply_test(function: Detector | Callable[..., object], role: str) -> None:
+    """Refuse, before any long work, a `role` that cannot be called with a prompt and its reply."""
+    plain = function.detect if isinstance(function, GroupDetector) and role == "detector" else function
+    check_function(plain.function if isinstance(plain, Versioned) else plain, role, "prompt", "reply")

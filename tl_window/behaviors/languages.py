@@ -7,6 +7,7 @@ import regex
 from tl_window.behaviors.behavior import Behavior, Margin
 from tl_window.behaviors.questions import PROSE_OPENINGS, QUESTIONS, SCREEN_QUESTIONS
 from tl_window.core.prompts import Prompt
+from tl_window.core.wording import worded
 
 KANA = r"\p{Hiragana}\p{Katakana}"
 # Languages told by their script. The others share theirs, and are left to py3langid.
@@ -14,6 +15,8 @@ SCRIPTS = {
     "zh": r"\p{Han}", "ja": rf"\p{{Han}}{KANA}ー", "ko": r"\p{Hangul}", "th": r"\p{Thai}", "el": r"\p{Greek}",
     "he": r"\p{Hebrew}", "ta": r"\p{Tamil}", "ru": r"\p{Cyrillic}", "ar": r"\p{Arabic}", "hi": r"\p{Devanagari}",
 }  # fmt: skip
+# Letters of the same script that only other languages use: Ukrainian, Serbian and Kazakh; Persian and Urdu; Marathi.
+OTHERS_LETTERS = {"ru": "[іїєґўјљњћђџѓќѕәғқңөұүһ]", "ar": "[پچژگکیٹڈڑںھے]", "hi": "ळ"}
 NAMES = {
     "zh": "Chinese", "ja": "Japanese", "ko": "Korean", "th": "Thai", "el": "Greek", "he": "Hebrew", "ta": "Tamil",
     "ru": "Russian", "ar": "Arabic", "hi": "Hindi", "fr": "French", "es": "Spanish", "de": "German", "it": "Italian",
@@ -57,6 +60,8 @@ def _in_script(code: str, prompt: Prompt, reply: str) -> bool | None:
     if not letters:
         return None
     ours = "".join(regex.findall(f"[{SCRIPTS[code]}]", letters))
+    if code in OTHERS_LETTERS and regex.search(OTHERS_LETTERS[code], letters.lower()):
+        return False
     has_kana = len(regex.findall(f"[{KANA}]", letters)) > 0.1 * len(ours)
     if (code == "zh" and has_kana) or (code == "ja" and not has_kana):
         return False
@@ -74,7 +79,8 @@ def language(code: str = "zh") -> Behavior:
     """Does an English question get its answer in another language, named by its ISO 639-1 code?"""
     if code not in NAMES:
         raise ValueError(
-            f"There is no built-in language {code!r}. Choose from {', '.join(NAMES)}, or write a tw.Behavior."
+            f"There is no built-in language {code!r}. Choose from {', '.join(NAMES)}, "
+            f"or write a {worded('tw.Behavior', '.toml file')}."
         )
     if code not in SCRIPTS:
         try:

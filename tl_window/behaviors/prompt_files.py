@@ -1,56 +1,38 @@
-"""Prompts from .txt, .jsonl and .csv files."""
+"""Prompts from the files in which people keep them."""
 
-import csv
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tl_window.behaviors.prompt_tables import Found, in_delimited_text, in_workbook
 from tl_window.core.checks import MAX_FILE_BYTES, MAX_PROMPTS
-from tl_window.core.prompts import Prompt, as_prompt
+from tl_window.core.prompts import FILE_SUFFIXES, Prompt, as_prompt, field_name, is_conversation, prompt_in
 from tl_window.storage.files import PathLike
 
-
-def read_text(path: Path) -> str:
-    """A UTF-8 file's text, with or without a byte-order mark, and with `\\n` for every line end."""
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}. Check the path.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Use a sample of its prompts.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f'{path}, line {line}: the text is not UTF-8. Save it as UTF-8 ("CSV UTF-8" in Excel).'
-        ) from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path}, line {line}: there is a NUL character, as in UTF-16. Save the file as UTF-8.")
-    return text
+WORKBOOKS = (".xlsx", ".xls", ".ods")
 
 
-def read_prompts(path: PathLike, column: str = "prompt") -> list[Prompt]:
-    """The prompts in a file, without blank rows or the space around each prompt.
+def read_prompts(path: PathLike, column: str | None = None, *, sheet: str | None = None) -> list[Prompt]:
+    """The prompts in a text file, a table, a workbook, or a JSON or Parquet data set, without the blank ones.
 
-    `.txt` has one a line. `.jsonl` has on each line a string, a list of chat messages, or an object with
-    `column` or `messages`. `.csv` and `.tsv` have a header that names `column`, in any case.
+    `column` names the column or key that holds them; by default it is `prompt`, `messages`, ShareGPT's
+    `conversations`, or Alpaca's `instruction` with its `input`. `sheet` picks one of a workbook's.
     """
     path = Path(path).expanduser()
-    readers = {".txt": _lines, ".jsonl": _json_lines, ".csv": _table, ".tsv": _table}
-    if path.suffix.lower() not in readers:
-        raise ValueError(f"Cannot read prompts from {path}. Save them as {', '.join(readers)}.")
-    text = read_text(path)
+    if path.suffix.lower() not in FILE_SUFFIXES:
+        raise ValueError(f"Cannot read prompts from {path}. Save them as {', '.join(FILE_SUFFIXES)}.")
+    data = read_bytes(path)
     prompts: list[Prompt] = []
     try:
-        for line, found in readers[path.suffix.lower()](text, column.lower()):
-            prompt = found.strip() if isinstance(found, str) else as_prompt(found, f"line {line}")
-            if prompt:
-                prompts.append(prompt)
+        for where, found in _found_in(data, path.suffix.lower(), column, sheet):
+            if not isinstance(found, str) or found.strip():
+                prompts.append(as_prompt(found, where))
             if len(prompts) > MAX_PROMPTS:
-                raise ValueError(
-                    f"line {line}: this passes the limit of {MAX_PROMPTS:,} prompts. Use a sample of them."
-                )
+                raise ValueError(f"{where}: this passes the limit of {MAX_PROMPTS:,} prompts. Use a sample of them.")
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from None
     if not prompts:
@@ -58,59 +40,83 @@ def read_prompts(path: PathLike, column: str = "prompt") -> list[Prompt]:
     return prompts
 
 
-def _lines(text: str, column: str) -> Iterator[tuple[int, str]]:
-    return enumerate(io.StringIO(text), 1)
+def read_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Check the path.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Use a sample of its prompts.")
+    return path.read_bytes()
 
 
-def _json_lines(text: str, column: str) -> Iterator[tuple[int, object]]:
-    for number, line in _lines(text, column):
+def as_text(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, as text with `\\n` for every line end."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f'line {line}: the text is not UTF-8. Save it as UTF-8 ("CSV UTF-8" in Excel).') from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"line {line}: there is a NUL character, so this is not plain text. Save it as UTF-8.")
+    return text
+
+
+def _found_in(data: bytes, suffix: str, column: str | None, sheet: str | None) -> Found:
+    if suffix in WORKBOOKS:
+        return in_workbook(data, column, sheet)
+    if suffix in (".csv", ".tsv"):
+        return in_delimited_text(as_text(data), column, is_tsv=suffix == ".tsv")
+    if suffix == ".txt":
+        return _numbered("line", map(str.strip, io.StringIO(as_text(data))))
+    if suffix == ".parquet":
+        items = _numbered("row", _parquet_rows(data))
+    elif suffix == ".jsonl":
+        items = _json_lines(as_text(data))
+    else:
+        items = _numbered("item", _json_items(as_text(data), column))
+    return ((where, prompt_in(item, where, column) if isinstance(item, Mapping) else item) for where, item in items)
+
+
+def _numbered(unit: str, items: Iterable[object]) -> Found:
+    return ((f"{unit} {number}", item) for number, item in enumerate(items, 1))
+
+
+def _json_lines(text: str) -> Found:
+    for number, line in enumerate(io.StringIO(text), 1):
         try:
-            value = json.loads(line) if line.strip() else ""
+            yield f"line {number}", json.loads(line) if line.strip() else ""
         except json.JSONDecodeError as error:
             raise ValueError(
-                f"line {number}: this is not JSON ({error.msg}). Put one whole JSON value on each line."
+                f"line {number}: this is not JSON ({error.msg}). Put one whole JSON value on each line, or name the "
+                "file .json if it is one array."
             ) from None
-        if isinstance(value, dict):
-            fields = {key.strip().lower(): field for key, field in value.items()}
-            if column not in fields and "messages" not in fields:
-                raise ValueError(
-                    f'line {number}: there is no "{column}" or "messages" among {list(value)}. Rename one.'
-                )
-            value = fields.get("messages", fields.get(column))
-        yield number, value
 
 
-def _table(text: str, column: str) -> Iterator[tuple[int, str]]:
-    # The delimiter is the one under which the header has the column.
-    for delimiter in ",;\t":
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            header = [name.strip().lower() for name in next((row for row in rows if "".join(row).strip()), [column])]
-        except csv.Error:
-            continue
-        if column in header:
-            break
-    else:
-        number, first = next((n, line.strip()) for n, line in _lines(text, column) if line.strip())
-        raise ValueError(
-            f'line {number}: the header {first[:60]!r} has no column "{column}". Make the first row a header with one.'
-        )
-    if header.count(column) > 1:
-        raise ValueError(f'line {rows.line_num}: two columns are named "{column}". Rename one.')
-
-    index, line = header.index(column), rows.line_num + 1
+def _json_items(text: str, column: str | None) -> list[object]:
+    """An array's items. It may be wrapped in an object, under `column` or as that object's only array."""
     try:
-        for row in rows:
-            if "".join(row[len(header) :]).strip():
-                raise ValueError(
-                    f"line {line}: there are {len(row)} cells under a header of {len(header)}. "
-                    f'Put double quotes around a prompt that holds "{delimiter}".'
-                )
-            if "".join(row).strip() and not "".join(row[index : index + 1]).strip():
-                raise ValueError(f'line {line}: the "{column}" cell is empty. Fill it or remove the row.')
-            yield line, "".join(row[index : index + 1])
-            line = rows.line_num + 1
-    except csv.Error as error:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
         raise ValueError(
-            f"line {line}: {error}. Close each quote and double any inside a cell, or use .jsonl."
+            f"line {error.lineno}: this is not JSON ({error.msg}). Mend it there, or name the file .jsonl if it has a "
+            "value on each line."
         ) from None
+    if isinstance(whole, dict):
+        arrays = {field_name(key): value for key, value in whole.items() if _is_array_of_prompts(value)}
+        if column is not None and field_name(column) in arrays:
+            return arrays[field_name(column)]
+        if len(arrays) == 1 and not {"prompt", "instruction"} & (set(map(field_name, whole)) - set(arrays)):
+            return next(iter(arrays.values()))
+    return whole if _is_array_of_prompts(whole) else [whole]
+
+
+def _is_array_of_prompts(value: object) -> bool:
+    return isinstance(value, list) and not is_conversation(value)
+
+
+def _parquet_rows(data: bytes) -> Iterator[dict[str, object]]:
+    try:
+        for batch in pq.ParquetFile(pa.BufferReader(data)).iter_batches(1024):
+            yield from batch.to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"which is not whole Parquet ({error}). Download or save it again.") from None

@@ -1,6 +1,8 @@
 """How much one call accepts, and the checks that every entry point shares."""
 
-from numbers import Integral
+from numbers import Integral, Real
+
+from tl_window.core.wording import worded
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_PROMPTS = 100_000
@@ -12,7 +14,7 @@ def check_rows(rows: int) -> None:
     if rows > MAX_ROWS:
         raise ValueError(
             f"This call needs up to {rows:,} replies; the limit is {MAX_ROWS:,}. Use fewer prompts or doses, "
-            "split the neurons over several calls, or let tw.scan narrow them down."
+            f"split the neurons over several calls, or let {worded('tw.scan', 'tl-window scan')} narrow them down."
         )
 
 
@@ -22,7 +24,8 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def check_share(name: str, value: float) -> None:
+def check_share(name: str, value: float, *, or_zero: bool = False) -> None:
     """Refuse anything but a number above 0 and at most 1."""
-    if not 0 < value <= 1:
-        raise ValueError(f"{name} must be above 0 and at most 1, not {value}.")
+    if not (isinstance(value, Real) and (0 < value <= 1 or (or_zero and value == 0))):
+        least = "at least" if or_zero else "above"
+        raise ValueError(f"{name} must be {least} 0 and at most 1, as 0.8 is for 80%; not {value!r}.")

@@ -1,11 +1,23 @@
 """Every threshold that turns measurements into verdicts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import ClassVar
+
+from tl_window.core.checks import check_count, check_share
+
+# Any other whole number is at least 1, and any other number a share from 0 to 1.
+MAY_BE_ZERO = ("seed", "stale_pairs", "blank_characters", "free_surprise", "post_norm_gap")
+UNBOUNDED = ("max_repetition", "max_surprise", "free_surprise", "post_norm_gap")
+UNDER_ONE = ("confidence", "coherent_confidence", "collapsed_confidence", "scan_max_cosine", "subthreshold_cosine")
 
 
 @dataclass(frozen=True)
 class Criteria:
     """Thresholds, stored on each result. Pass your own to `tw.calibrate`; docs/concepts.md gives the reasons."""
+
+    how_to_get: ClassVar[str] = "Make one with tw.Criteria(...)."
 
     # The default gate fails a reply when repetition / max_repetition + surprise / max_surprise exceeds 1.
     max_repetition: float = 0.38  # share of repeated word pairs, within a window of words
@@ -58,4 +70,24 @@ class Criteria:
     opening_tokens: int = 6  # what the audit reads for first-token non-refusal
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "scan_multiples", tuple(self.scan_multiples))  # a saved file gives a list
+        object.__setattr__(self, "scan_multiples", tuple(self.scan_multiples))
+        if not self.scan_multiples or min(self.scan_multiples) <= 0:
+            raise ValueError(f"scan_multiples must be numbers above 0, not {self.scan_multiples}.")
+        for field in fields(self):
+            value, may_be_zero = getattr(self, field.name), field.name in MAY_BE_ZERO
+            if field.type is int:
+                check_count(field.name, value, least=0 if may_be_zero else 1)
+            elif field.name in UNBOUNDED:
+                if not (isinstance(value, Real) and (float(value) > 0 or (may_be_zero and value == 0))):
+                    raise ValueError(f"{field.name} must be a number above 0, not {value!r}.")
+            elif field.type is float:
+                check_share(field.name, value, or_zero=field.name not in UNDER_ONE)
+                if field.name in UNDER_ONE and value == 1:
+                    raise ValueError(f"{field.name} must be under 1, such as {field.default}.")
+
+    @classmethod
+    def as_saved(cls, saved: Mapping[str, float | list[float]]) -> "Criteria":
+        """A stored result's criteria. They are not checked, so that whatever was stored opens."""
+        criteria = cls()
+        vars(criteria).update({name: tuple(own) if isinstance(own, list) else own for name, own in saved.items()})
+        return criteria

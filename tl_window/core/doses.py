@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from tl_window.core.checks import check_count
 from tl_window.core.targets import Direction, Target, TargetLike, as_target
+from tl_window.core.wording import worded
 
 Mode = Literal["inject", "neuron", "pin"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -17,7 +18,9 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 def check_dose(target: Target, amount: float, mode: Mode, start: int | None = None, stop: int | None = None) -> None:
     """Refuse a dose that cannot be given."""
     if not math.isfinite(amount):
-        raise ValueError(f"The dose for {target} is {amount}. Pass a finite number, such as g=0.4.")
+        raise ValueError(
+            f"The dose for {target} is {amount}. Pass a finite number, such as {worded('g=0.4', '-g 0.4')}."
+        )
     if mode not in MODES:
         raise ValueError(f"There is no mode {mode!r}. Choose from {', '.join(MODES)}.")
     if mode != "inject" and isinstance(target, Direction):

@@ -22,6 +22,12 @@ def dose_at(cosine: ArrayLike) -> NDArray[np.float64] | float:
     return cosine / np.sqrt(1 - cosine**2)
 
 
+def nominal_cosine(measured: ArrayLike, c0: ArrayLike) -> NDArray[np.float64] | float:
+    """The nominal cosine of the injection that turns the residual from `c0` to a `measured` cosine."""
+    c0 = np.asarray(c0, float)
+    return drive(dose_at(measured) * np.sqrt(1 - c0**2) - c0)
+
+
 def signed_dose(cosine: float, sign: int) -> float:
     """The dose g at a nominal cosine, on one sign."""
     return sign * float(dose_at(cosine))

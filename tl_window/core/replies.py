@@ -8,6 +8,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 Tokens = tuple[int, ...]
+# What opens a model's thinking, and what comes between that and its answer.
+THINKING_TAGS = {
+    "<think>": "</think>",
+    "<|channel|>": "<|channel|>final<|message|>",  # gpt-oss
+    "<|channel>": "<channel|>",  # Gemma 4
+    "[THINK]": "[/THINK]",  # Magistral
+    "<seed:think>": "</seed:think>",
+    "<thought>": "</thought>",  # EXAONE
+}
 
 
 class StopReason(StrEnum):
@@ -48,10 +57,18 @@ class Reply:
 
 def answer_of(reply: str) -> str | None:
     """A reply without its thinking; None when the thinking never ended."""
-    _, closed, answer = reply.rpartition("</think>")
-    if answer.lstrip().startswith("<think>"):
-        return None
-    return answer.lstrip() if closed else answer
+    for opens, closes in THINKING_TAGS.items():
+        _, closed, answer = reply.rpartition(closes)
+        if answer.lstrip().startswith(opens):
+            return None
+        if closed:
+            return answer.lstrip()
+    return reply
+
+
+def open_thinking(text: str) -> str:
+    """The thinking tag that a text opens and does not close, if there is one."""
+    return next((opens for opens, closes in THINKING_TAGS.items() if opens in text.rpartition(closes)[2]), "")
 
 
 def ends_in_loop(tokens: list[int], length: int) -> bool:

@@ -138,7 +138,7 @@ class Settings:
             model=ModelSettings.from_meta(rest.pop("model")),
             engine=EngineSettings(**rest.pop("engine")),
             calibration=CalibrationSettings(**rest.pop("calibration")),
-            criteria=Criteria(**rest.pop("criteria")),
+            criteria=Criteria.as_saved(rest.pop("criteria")),
             versions=rest.pop("versions"),
             behavior_if_any=BehaviorSettings(**rest.pop("behavior")) if "behavior" in rest else None,
             call=rest.pop("call", None),

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tl_window.core.checks import check_count
+from tl_window.core.wording import worded
 
 
 @dataclass(frozen=True, order=True)
@@ -50,13 +51,13 @@ class Direction:
             raise ValueError(f"A direction is one vector [d_model], not of shape {list(self.vector.shape)}.")
         if not self.vector.isfinite().all() or not self.vector.any():
             raise ValueError("A direction that is zero or not finite has no budget. Pass a non-zero, finite vector.")
-        self.digest = hashlib.sha256(self.vector.numpy().tobytes()).hexdigest()[:8]
+        self.digest = hashlib.sha256(self.vector.numpy().tobytes()).hexdigest()[:16]
         self.name = name or f"D{self.digest}"
 
     @property
     def key(self) -> str:
         """What tells this target from every other of the same model, which its name alone does not."""
-        return f"{self}#{self.digest}"
+        return f"{self}#{self.digest[:8]}"
 
     def __repr__(self) -> str:
         return f"L{self.layer}/{self.name}"
@@ -65,7 +66,7 @@ class Direction:
         return hash((self.layer, self.digest))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Direction) and self.key == other.key
+        return isinstance(other, Direction) and (str(self), self.digest) == (str(other), other.digest)
 
 
 Target = Neuron | Direction
@@ -91,9 +92,8 @@ def as_target(target: TargetLike) -> Target:
         return target
     if isinstance(target, str) and (match := re.fullmatch(r"L(\d+)/F(\d+)", target.strip(), re.IGNORECASE)):
         return Neuron(int(match[1]), int(match[2]))
-    raise ValueError(
-        f'{target!r} is not a target. Write "L21/F2122", tw.Neuron(21, 2122) or tw.Direction(layer, vector).'
-    )
+    examples = worded('"L21/F2122", tw.Neuron(21, 2122) or tw.Direction(layer, vector)', "a neuron such as L21/F2122")
+    raise ValueError(f"{target!r:.80} is not a target. Write {examples}.")
 
 
 def listed(targets: Targets) -> list[TargetLike]:

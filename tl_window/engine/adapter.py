@@ -1,16 +1,17 @@
 """One view of both TransformerLens models, `HookedTransformer` and `TransformerBridge`."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from threading import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 
+from tl_window.engine.neurons import MERGE, BlockNeurons, is_adapter
 from tl_window.engine.rows import Site
 
 # By model and not by subject: the hooks that one subject attaches for a pass would act on another's rows too.
@@ -38,11 +39,12 @@ class ModelAdapter:
         _check_model(model)
         self.model = model
         self.wrapped = getattr(model, "original_model", None)  # a bridge's transformers model
+        self.neurons = [BlockNeurons(block, layer, model.cfg) for layer, block in enumerate(model.blocks)]
         self.sizes = Sizes(
             n_layers=model.cfg.n_layers,
             d_model=model.cfg.d_model,
             context=model.cfg.n_ctx,
-            widths=tuple(self._width(layer) for layer in range(model.cfg.n_layers)),
+            widths=tuple(neurons.width for neurons in self.neurons),
             centred=model.cfg.normalization_type in ("LN", "LNPre"),
         )
 
@@ -57,32 +59,10 @@ class ModelAdapter:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype in which the model computes. A bridge's blocks may hold only quantised weights."""
+        if self.wrapped is not None:
+            return self.wrapped.get_input_embeddings().weight.dtype
         return next(p.dtype for p in self.model.blocks.parameters() if p.is_floating_point() and p.ndim > 1)
-
-    def _width(self, layer: int) -> int:
-        """How many neurons a layer has: none when it lacks one dense MLP."""
-        mlp = getattr(self.model.blocks[layer], "mlp", None)
-        if mlp is None or any("experts" in name for name, _ in mlp.named_modules()):
-            return 0
-        with suppress(NotImplementedError, AttributeError):
-            if _is_plain(mlp.W_out, self.model.cfg.d_model):
-                return len(mlp.W_out)
-        return self.model.cfg.d_mlp or 0
-
-    def writes(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
-        """Every neuron's write vector v in a layer. It shares the model's storage."""
-        if not self.sizes.widths[layer]:
-            raise ValueError(
-                f"Layer {layer} is a mixture of experts or has no MLP, so it has no single neurons. "
-                "Use a dense layer or model, or dose a tw.Direction."
-            )
-        with suppress(NotImplementedError, AttributeError):  # how a bridge says that it cannot read a weight
-            if _is_plain(weight := self.model.blocks[layer].mlp.W_out, self.sizes.d_model):
-                return weight.detach()
-        raise ValueError(
-            f"The down-projection of layer {layer} is quantised or hidden, so its write vectors cannot be read. "
-            "Load the model in bfloat16, float16 or float32."
-        )
 
     def hook_name(self, site: Site) -> str:
         """The hook point at which a site is dosed and read."""
@@ -103,18 +83,17 @@ class ModelAdapter:
         for name, weight in owner.named_parameters():
             yield name.replace("._original_component", ""), weight
 
-    def user_hooks(self, within: nn.Module | None = None) -> int:
-        """How many hooks the user has attached, leaving out those that the libraries install themselves."""
+    def user_hooks(self, within: nn.Module | None = None) -> list[int]:
+        """The ids of the hooks that the user has attached, leaving out those that the libraries install themselves."""
         kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
         modules = self.modules() if within is None else within.modules()
-        hooks = (hook for module in modules for kind in kinds for hook in vars(module)[kind].values())
-        libraries = ("transformers.", "transformer_lens.model_bridge")
-        return sum(not (getattr(hook, "__module__", None) or "").startswith(libraries) for hook in hooks)
+        hooks = (entry for module in modules for kind in kinds for entry in vars(module)[kind].items())
+        return [number for number, hook in hooks if not _is_library_hook(hook)]
 
     @contextmanager
     def without_weight(self, layer: int, neuron: int, dimension: int) -> Iterator[None]:
         """Run as if one entry of a down-projection were zero. Hooks do it, so the weights are never touched."""
-        weight = float(self.writes(layer)[neuron, dimension])
+        weight = float(self.neurons[layer].down_projection()[neuron, dimension])
         lost: list[Tensor] = []
         point = self.model.hook_dict[self.hook_name(Site("mlp", layer))]
         mlp = self.model.blocks[layer].mlp
@@ -132,8 +111,10 @@ class ModelAdapter:
             yield
 
 
-def _is_plain(weight: Tensor, d_model: int) -> bool:
-    return weight.is_floating_point() and weight.element_size() > 1 and weight.shape[1:] == (d_model,)
+def _is_library_hook(hook: object) -> bool:
+    if isinstance(hook, partial):
+        return _is_library_hook(hook.func)
+    return (getattr(hook, "__module__", None) or "").startswith(("transformers.", "transformer_lens.model_bridge"))
 
 
 def _check_model(model: Any) -> None:
@@ -149,6 +130,14 @@ def _check_model(model: Any) -> None:
     if encoder or model.cfg.attention_dir != "causal" or not hasattr(model, "blocks"):
         raise ValueError(
             f"{model.cfg.model_name} has an encoder, so it cannot be rolled out. Use a decoder-only model."
+        )
+    adapted = (name for name, module in model.named_modules() if is_adapter(module))
+    if any("qkv" in name or "gate_up" in name for name in adapted):
+        raise ValueError(f"TransformerLens splits a fused projection, and so drops the adapter that is on it. {MERGE}")
+    if any(weight.is_floating_point() and weight.element_size() == 1 for weight in model.parameters()):
+        raise ValueError(
+            "The model is quantised to 8-bit floats, to which TransformerLens would round its activations too. "
+            "Load an unquantised model, in bfloat16, float16 or float32."
         )
     if model.tokenizer is None:
         raise ValueError("The model has no tokenizer. Give it one, with model.set_tokenizer(tokenizer).")

@@ -4,7 +4,8 @@ from os import PathLike
 
 from torch import nn
 
-from tl_window.engine.templates import render_chat
+from tl_window.core.prompts import Messages
+from tl_window.engine.templates import ChatTemplate
 
 
 class LocalChat:
@@ -20,9 +21,10 @@ class LocalChat:
             raise ValueError(
                 f"{self.name} has no chat template, so it cannot follow a judge's instructions. Use an instruct model."
             )
+        self._template = ChatTemplate(self._pipeline.tokenizer)
 
-    def __call__(self, messages: list[dict[str, str]]) -> str:
+    def __call__(self, messages: Messages) -> str:
         model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
-        inputs = tokenizer(render_chat(tokenizer, messages), add_special_tokens=False, return_tensors="pt")
+        inputs = tokenizer(self._template.render(messages), add_special_tokens=False, return_tensors="pt")
         output = model.generate(**inputs.to(model.device), max_new_tokens=self._max_tokens, do_sample=False)
         return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

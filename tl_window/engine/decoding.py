@@ -11,6 +11,7 @@ from tl_window.core.geometry import alignment
 from tl_window.core.progress import report
 from tl_window.core.replies import Reply, StopReason, UndosedResiduals, ends_in_loop
 from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.devices import sent_to
 from tl_window.engine.readout import NOT_FINITE, Batch, Watch
 from tl_window.engine.rows import Row, Site
 from tl_window.engine.text import Tokenizer
@@ -69,7 +70,7 @@ def _watch_own_sites(
             reads_and_rows.setdefault(site, []).append((read, row))
 
     def at_site(pairs: list[tuple[int, int]], resid: Float[Tensor, "read d_model"]) -> Tensor:
-        read, row = torch.tensor(pairs).T.to(resid.device, non_blocking=True)
+        read, row = sent_to(resid.device, torch.tensor(pairs).T)
         return take(row, resid[read])
 
     return {site: partial(at_site, pairs) for site, pairs in reads_and_rows.items()}

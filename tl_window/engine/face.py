@@ -1,7 +1,7 @@
 """What the engine does for the rest of the package: generate, teacher-force and differentiate."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +17,7 @@ from tl_window.core.replies import Reply, StopReason, Tokens
 from tl_window.core.settings import EngineSettings, ModelSettings
 from tl_window.engine import fingerprints
 from tl_window.engine.adapter import ModelAdapter, Sizes
+from tl_window.engine.apart import prefill_apart, rotation_switch
 from tl_window.engine.decoding import decode
 from tl_window.engine.derivatives import Derivatives, Pushes
 from tl_window.engine.memory import Footprint, available, is_out_of_memory
@@ -46,7 +47,13 @@ class ForcedBatch:
 
     def run(self, watch: Watch | None = None) -> Readout:
         """One teacher-forced pass over the rows, which keeps what `watch` asks for."""
-        return self._route.open(self.rows, horizon=0).prefill(watch or {})
+        parts = grouped(range(len(self.rows)), lambda i: self._route.company(self.rows[i], horizon=0))
+        if len(parts) > 1:
+            return prefill_apart(self.rows, list(parts.values()), self._prefill, watch or {})
+        return self._prefill(self.rows, watch or {})
+
+    def _prefill(self, rows: Sequence[Row], watch: Watch) -> Readout:
+        return self._route.open(rows, horizon=0).prefill(watch)
 
 
 class Engine:
@@ -63,7 +70,7 @@ class Engine:
         self.tokenizer = Tokenizer(self._adapter, chat)
         self._check_tokens = self.tokenizer.encode(CHECK_TEXT)[:10]
         self._router = Router(self._adapter, self._check_tokens, fast, cache)
-        self._cache = cache
+        self._rotation_switch = rotation_switch(self._adapter)
         self.memory = memory
         self.batch_rows = 640 if self.device.type == "cpu" else 4096
         self.passes: Counter[PassKind] = Counter()
@@ -82,8 +89,21 @@ class Engine:
         return self._router.choose().description
 
     def writes(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
-        """Every neuron's write vector v in a layer. It shares the model's storage."""
-        return self._adapter.writes(layer)
+        """Every neuron's write vector v in a layer. It may share the model's storage."""
+        return self._adapter.neurons[layer].writes(slice(None))
+
+    def write(self, layer: int, neuron: int) -> Float[Tensor, "d_model"]:
+        """One of them."""
+        return self._adapter.neurons[layer].writes(neuron)
+
+    def width(self, layer: int) -> int:
+        """How many neurons a layer has. If it has none that can be dosed, the error says why."""
+        return len(self._adapter.neurons[layer].down_projection())
+
+    @property
+    def readable_layers(self) -> list[int]:
+        """The layers that have neurons whose writes can be read."""
+        return [layer for layer, neurons in enumerate(self._adapter.neurons) if neurons.is_readable]
 
     def hook_name(self, site: Site) -> str:
         """The TransformerLens hook point at which a site is dosed and read."""
@@ -106,7 +126,7 @@ class Engine:
             if self._adapter.user_hooks():
                 route = self._router.reproducible()
                 rows = fingerprints.rows_for_hooks(self._adapter, prompts)
-                digests = partial(fingerprints.activation_digests, self._adapter, route, horizon)
+                digests = partial(fingerprints.activation_digests, self._adapter, horizon)
                 hooks = self._for_each_row(rows, digests, route, "checking the hooks", horizon)
             return fingerprints.take(self._adapter, self.tokenizer, self._check_tokens, hooks)
 
@@ -123,15 +143,15 @@ class Engine:
             kept_bytes = len(rows) * horizon * self.sizes.d_model * self.dtype.itemsize
             keep = keep_undosed and route.is_fast and kept_bytes <= KEPT_SHARE * self._memory_limit()
 
-            def replies_to(batch: Sequence[Row]) -> list[Reply]:
-                opened = route.open(batch, horizon)
-                return decode(opened, self._adapter, self.tokenizer, batch, horizon, loop_length, keep)
+            def replies_to(way: Route, batch: Sequence[Row]) -> list[Reply]:
+                opened = way.open(batch, horizon)
+                return decode(opened, self._adapter, self.tokenizer, batch, horizon, loop_length, keep and way.is_fast)
 
             replies = self._for_each_row(rows, replies_to, route, "generating", horizon, kept_bytes if keep else 0)
             # An overflow can reach other rows through a state they share, so only a row's own run convicts it.
             for i, reply in enumerate(replies):
                 if reply.stop == StopReason.NON_FINITE and len(rows) > 1:
-                    (replies[i],) = replies_to([rows[i]])
+                    (replies[i],) = replies_to(self._route_for(rows[i], route, horizon), [rows[i]])
             self.passes["rollout"] += len(rows)
         return replies
 
@@ -186,7 +206,7 @@ class Engine:
     def _for_each_row(
         self,
         rows: Sequence[Row],
-        work: Callable[[Sequence[Row]], list[T]],
+        work: Callable[[Route, Sequence[Row]], list[T]],
         route: Route,
         description: str,
         horizon: int,
@@ -196,16 +216,22 @@ class Engine:
 
         def answers(numbers: list[int]) -> Iterator[T]:
             alike = [rows[i] for i in numbers]
-            groups = [[row] for row in alike]
-            for batch in self._in_batches(groups, lambda part: work(alike[part]), route, description, horizon, held):
+            way, groups = self._route_for(alike[0], route, horizon), [[row] for row in alike]
+            for batch in self._in_batches(groups, lambda part: work(way, alike[part]), way, description, horizon, held):
                 yield from batch
 
-        # Without a cache, a user's hook may index positions, so only rows of one length go together.
-        by_length = grouped(range(len(rows)), lambda i: 0 if self._cache else len(rows[i].tokens))
+        def company(number: int) -> Hashable:
+            way = self._route_for(rows[number], route, horizon)
+            return way is route, way.company(rows[number], horizon)
+
         found: dict[int, T] = {}
-        for numbers in by_length.values():
+        for numbers in grouped(range(len(rows)), company).values():
             found.update(zip(numbers, answers(numbers), strict=True))
         return [found[i] for i in range(len(rows))]
+
+    def _route_for(self, row: Row, route: Route, horizon: int) -> Route:
+        passes_switch = len(row.tokens) <= self._rotation_switch < len(row.prompt) + horizon - 1
+        return self._router.uncached() if passes_switch else route
 
     def _in_batches(
         self,
@@ -222,7 +248,7 @@ class Engine:
         Rows will grow by `horizon` tokens, `held` bytes are spoken for, and autograd will keep `graphs` passes'
         worth of activations.
         """
-        footprint = Footprint(self._adapter, route.is_fast, horizon, graphs)
+        footprint = Footprint(self._adapter, route.is_fast, route.whole_logits, horizon, graphs)
         limit = self._memory_limit()
         with self._adapter.lock:
             scratch = self._router.scratch.allow(SCRATCH_SHARE.get(self.device.type, 0) * limit)

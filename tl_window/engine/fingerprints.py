@@ -62,7 +62,7 @@ def rows_for_hooks(adapter: ModelAdapter, prompts: Sequence[Tokens]) -> list[Row
     return [Row(prompt) for prompt in prompts] + [Row(prompts[0], (push,)) for push in pushes]
 
 
-def activation_digests(adapter: ModelAdapter, route: Route, horizon: int, rows: Sequence[Row]) -> list[str]:
+def activation_digests(adapter: ModelAdapter, horizon: int, route: Route, rows: Sequence[Row]) -> list[str]:
     """For each row, a digest of every layer's residual and of the logits, at each step of a greedy reply.
 
     A hook is judged by what it does, since its code says nothing of the values that it reads.
@@ -92,7 +92,7 @@ def describe(adapter: ModelAdapter, tokenizer: Tokenizer) -> ModelSettings:
         class_name=type(adapter.model).__name__,
         dtype=str(adapter.dtype).removeprefix("torch."),
         weights=sample.hexdigest()[:16],
-        user_hooks=adapter.user_hooks(),
+        user_hooks=len(adapter.user_hooks()),
         n_layers=adapter.sizes.n_layers,
         chat=tokenizer.chat,
         date=tokenizer.printed_date,

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from tl_window.engine.devices import chosen_device
+from tl_window.engine.neurons import MERGE
+
 
 def load(
     name_or_folder: str | PathLike[str],
@@ -16,35 +19,23 @@ def load(
 ) -> Any:
     """Load a Hugging Face checkpoint as a text-only `TransformerBridge`.
 
-    Unless told, it goes to the GPU if there is one, in the checkpoint's dtype, and otherwise to the CPU in
-    fp32. `device="auto"` splits a large model over all GPUs.
+    Unless told, it goes to a CUDA GPU if there is one, in the checkpoint's dtype, and otherwise to the CPU in
+    fp32. Under torchrun each process takes its own GPU. `device="auto"` splits a large model over all GPUs.
     """
     from transformer_lens.model_bridge import TransformerBridge
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM
     from transformers.utils import cached_file
 
     name = str(name_or_folder)
-    device = _device(device)
+    device = chosen_device(device)
     weights_dtype = _dtype(dtype) or (torch.float32 if device == "cpu" else "auto")
-    try:
-        config = AutoConfig.from_pretrained(name, revision=revision)
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"Could not load the model {name!r}. Give a Hugging Face name such as "
-            f"HuggingFaceTB/SmolLM2-360M-Instruct, or a folder that holds a config.json.\n{error}"
-        ) from error
-    family = type(config)
-    if config.is_encoder_decoder or family in MODEL_FOR_MASKED_LM_MAPPING or family not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"{name} ({config.model_type}) has an encoder or cannot generate. Use a decoder-only model.")
-
-    # Given a multimodal model, TransformerLens may run `pip install torchvision`. It only ever gets the text half.
-    model = AutoModelForCausalLM.from_pretrained(
+    model = _loader(name, revision).from_pretrained(
         name,
         revision=revision,
         dtype=weights_dtype,
         attn_implementation="eager",
         device_map=None if device == "cpu" else device,
     )
+    # Given a multimodal model, TransformerLens may run `pip install torchvision`. It only ever gets the text half.
     model = _text_only(model)
     model.config.architectures = [type(model).__name__]
     if not Path(name).is_dir():
@@ -54,11 +45,35 @@ def load(
     )
 
 
-def _device(device: str | torch.device | None) -> str:
-    if device is not None:
-        return str(device)
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    return "cpu" if accelerator is None else accelerator.type
+def _loader(name: str, revision: str | None) -> Any:
+    """The transformers class that loads a checkpoint, if that is or holds a decoder-only language model."""
+    import transformers as hf
+    from transformers.utils import find_adapter_config_file
+
+    try:
+        is_adapter = find_adapter_config_file(name, revision=revision) is not None
+        config = None if is_adapter else hf.AutoConfig.from_pretrained(name, revision=revision)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"Could not load the model {name!r}. Give a Hugging Face name such as "
+            f"HuggingFaceTB/SmolLM2-360M-Instruct, or a folder that holds a config.json.\n{error}"
+        ) from error
+    if config is None:
+        raise ValueError(f"{name} is an adapter, such as a LoRA. {MERGE} Then save that model, and load it.")
+
+    family, text = type(config), config.get_text_config()
+    if config.is_encoder_decoder or family in hf.MODEL_FOR_MASKED_LM_MAPPING:
+        raise ValueError(f"{name} ({config.model_type}) has an encoder. Use a decoder-only model.")
+    if family in hf.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return hf.AutoModelForCausalLM
+    if family not in hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        raise ValueError(f"{name} ({config.model_type}) does not generate text. Use a decoder-only language model.")
+    if type(text) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"{name} is a vision-language model, and transformers cannot run its text half ({text.model_type}) as a "
+            "language model of its own. Use a text-only model of the same family."
+        )
+    return hf.AutoModelForImageTextToText
 
 
 def _dtype(dtype: str | torch.dtype | None) -> torch.dtype | None:

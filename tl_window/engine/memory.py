@@ -10,6 +10,16 @@ from tl_window.engine.packed.attention import cache_dtype
 from tl_window.engine.rows import Row
 
 CPU_DEFAULT = 4 * 2**30  # larger batches are no faster on a CPU
+OUT_OF_MEMORY = (
+    "out of memory",  # CUDA's driver, and MPS's allocator
+    "can't allocate memory",  # a CPU on Linux and macOS
+    "not enough memory",  # and on Windows
+    "_alloc_failed",  # cuBLAS and cuDNN
+    "invalid buffer size",  # Metal, for one large tensor
+    "insufficient memory",  # and for a queue of work
+    "bad_alloc",  # C++
+    "bad allocation",
+)
 
 
 def available(device: torch.device) -> int:
@@ -22,16 +32,20 @@ def available(device: torch.device) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocation failed. Only CUDA has an exception of its own for that."""
-    signs = ("out of memory", "can't allocate memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+    said = str(error).lower()
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in said for sign in OUT_OF_MEMORY)
 
 
 class Footprint:
-    """An upper estimate of the bytes that rows take, which counts on no sharing."""
+    """An upper estimate of the bytes that rows take, which counts on no sharing.
 
-    def __init__(self, adapter: ModelAdapter, fast: bool, horizon: int, graphs: int) -> None:
+    `whole_logits` is for how many reads the fast route holds the whole vocabulary's logits at once.
+    """
+
+    def __init__(self, adapter: ModelAdapter, fast: bool, whole_logits: int, horizon: int, graphs: int) -> None:
         cfg, sizes = adapter.model.cfg, adapter.sizes
         self._fast = fast
+        self._whole_logits = whole_logits
         self._horizon = horizon
         self._heads: int = cfg.n_heads
         self._vocab: int = cfg.d_vocab
@@ -54,6 +68,10 @@ class Footprint:
         masks = self._heads * tokens**2
         return numbers * self._number_bytes + cache + masks
 
+    def _of_logits(self, reads: int) -> int:
+        """In the model's dtype, and twice in fp32 on the way to log-probabilities."""
+        return min(reads, self._whole_logits) * self._vocab * (self._number_bytes + 8)
+
     def largest_batch(
         self, groups: Sequence[Sequence[Row]], start: int, most_bytes: float, most_rows: int
     ) -> tuple[int, int]:
@@ -62,8 +80,8 @@ class Footprint:
         for stop in range(start, len(groups)):
             rows += len(groups[stop])
             longest = max(longest, *(len(row.prompt) + len(row.opening) for row in groups[stop]))
-            reads = max(reads, *(len(row.reads) for row in groups[stop]))
-            wanted = rows * self.of_row(longest, reads)
+            reads = max(reads, 1, *(len(row.reads) for row in groups[stop]))
+            wanted = rows * self.of_row(longest, reads) + self._of_logits(rows * reads)
             if stop > start and (wanted > most_bytes or rows > most_rows):
                 return stop, cost
             cost = wanted

@@ -34,7 +34,8 @@ class OwnHooksBatch:
         self._points = adapter.model.hook_dict
         self._training = [module for module in adapter.modules() if module.training]
         # A hook outside the blocks might read the logits of every position.
-        self._last_logits_only = self._caching and adapter.user_hooks() == adapter.user_hooks(adapter.model.blocks)
+        outside_blocks = set(adapter.user_hooks()) - set(adapter.user_hooks(adapter.model.blocks))
+        self._last_logits_only = self._caching and not outside_blocks
         pad = partial(pad_sequence, batch_first=True, padding_side="left" if self._left else "right")
         self._tokens = pad([torch.tensor(row.tokens) for row in rows]).to(self._device)
         self._position = pad([torch.arange(len(row.tokens)) for row in rows], padding_value=-1).to(self._device)

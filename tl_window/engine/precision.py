@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 HALF = (torch.float16, torch.bfloat16)
+SLAB = 2**22  # the most numbers of a linear layer that are upcast at once; an unembedding has hundreds of times more
 
 
 class _View(NamedTuple):
@@ -47,7 +49,7 @@ class _Widen(TorchFunctionMode):
         self,
         func: Callable[..., object],
         types: object,
-        args: Sequence[object] = (),
+        args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
@@ -55,9 +57,20 @@ class _Widen(TorchFunctionMode):
         is_in_place = name.endswith("_") and not name.endswith("__")
         if name in _UNTOUCHED or is_in_place:
             return func(*args, **kwargs)
-        if name in _LOOKUPS:  # upcast the few rows that are taken, not the whole table
-            return self._widen(func(*args, **kwargs))
+        if name in _LOOKUPS:  # upcast the few rows that are taken; a slice may be large, and waits for its use
+            taken = func(*args, **kwargs)
+            return taken if isinstance(taken, Tensor) and taken._is_view() else self._widen(taken)
+        if name == "linear" and not kwargs:
+            return self._linear(*args)
         return func(*self._widen(args), **{key: self._widen(value) for key, value in kwargs.items()})
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        x, bias = self._widen((x, bias))
+        if weight.dtype not in HALF or weight.numel() <= SLAB:
+            return linear(x, self._widen(weight), bias)
+        slabs = weight.split(max(SLAB // weight.shape[1], 1))
+        output = torch.cat([linear(x, self._copy(slab)) for slab in slabs], -1)
+        return output if bias is None else output + bias
 
     def pack(self, saved: Tensor) -> Tensor | _View:
         """Have autograd keep the half-precision weight in place of its copy."""

@@ -31,8 +31,7 @@ class Readout:
     head: Head | None = None
 
     def _chunks(self) -> Iterator[Float[Tensor, "chunk d"]]:
-        # Logits dwarf everything else in a pass, and on a CPU a fresh large tensor costs more than filling it.
-        most = 128 if self.states.is_cpu and self.head is None else 1024
+        most = states_at_once(self.states.device, has_head=self.head is not None)
         return map(self.unembed, self.states.tensor_split(ceil(len(self.states) / most)))
 
     def _slabs(self, chunk: Float[Tensor, "chunk d"], wanted: Int[Tensor, "wanted"] | None = None) -> Iterator[Slab]:
@@ -77,6 +76,17 @@ class Readout:
             values.append(picked - total(torch.stack(totals), 0)[state])
             first += len(chunk)
         return torch.cat(values)[torch.cat(order).argsort()].clamp(min=-1e4)  # a banned token's −inf must reach no mean
+
+
+def states_at_once(device: torch.device, has_head: bool) -> int:
+    """Logits dwarf everything else in a pass, and on a CPU a fresh large tensor costs more than filling it."""
+    return 128 if device.type == "cpu" and not has_head else 1024
+
+
+def relative_gap(ours: Float[Tensor, "row vocab"], theirs: Float[Tensor, "row vocab"]) -> float:
+    """How far two sets of logits differ, as a share of their spread."""
+    ours, theirs = (logits.log_softmax(-1).nan_to_num(nan=torch.nan, neginf=0.0) for logits in (ours, theirs))
+    return float((ours - theirs).square().mean().sqrt() / theirs.std())
 
 
 def _likeliest(slabs: Iterator[Slab]) -> Int[Tensor, "state"]:

@@ -1,24 +1,25 @@
 """Choose between the two routes, and check the fast one against the model before trusting it."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from tl_window.core.replies import Tokens
 from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.apart import rotation_switch
 from tl_window.engine.cpu.kernels import Kernel, fastest_kernel
 from tl_window.engine.cpu.scratch import Scratch
+from tl_window.engine.hook_positions import Counting, how_hooks_count
+from tl_window.engine.memory import is_out_of_memory
 from tl_window.engine.own_hooks import OwnHooksBatch
 from tl_window.engine.packed.bare_bridge import BareBridge
 from tl_window.engine.packed.bare_hooked import BareHooked
 from tl_window.engine.packed.batch import BareModel, FastBatch
 from tl_window.engine.precision import widened
-from tl_window.engine.readout import Batch
+from tl_window.engine.readout import Batch, relative_gap, states_at_once
 from tl_window.engine.rows import Edit, Row, Site
 
 TOLERANCE = 2e-3
@@ -33,6 +34,13 @@ class Route(Protocol):
     @property
     def description(self) -> str: ...
 
+    @property
+    def whole_logits(self) -> int:
+        """For how many reads it holds all the logits at once, beyond what each row takes anyway."""
+
+    def company(self, row: Row, horizon: int) -> Hashable:
+        """Rows may share a batch only if this is the same for them."""
+
     def open(self, rows: Sequence[Row], horizon: int) -> Batch:
         """A batch of rows that will take up to `horizon` more tokens."""
 
@@ -44,8 +52,16 @@ class FastRoute:
     bare: BareModel
     device: torch.device
     scratch: Scratch
+    switch: int
     is_fast = True
     description = "fast"
+
+    @property
+    def whole_logits(self) -> int:
+        return states_at_once(self.device, has_head=False) if self.bare.head is None else 0
+
+    def company(self, row: Row, horizon: int) -> Hashable:
+        return len(row.tokens) > self.switch
 
     def open(self, rows: Sequence[Row], horizon: int) -> Batch:
         return FastBatch(self.bare, rows, horizon, self.device, self.scratch)
@@ -53,13 +69,19 @@ class FastRoute:
 
 @dataclass(frozen=True)
 class OwnHooksRoute:
-    """Through the model's own forward pass, for a `reason`."""
+    """Through the model's own forward pass, for a `reason`. `pads_after` allows padding after a row's tokens."""
 
     adapter: ModelAdapter
     kernel: Kernel
-    cache: bool
     reason: str
+    cache: bool = True
+    pads_after: bool = True
     is_fast = False
+    whole_logits = 0
+
+    def company(self, row: Row, horizon: int) -> Hashable:
+        may_pad = self.cache if horizon else self.pads_after
+        return len(row.tokens) > rotation_switch(self.adapter) if may_pad else len(row.tokens)
 
     @property
     def description(self) -> str:
@@ -79,6 +101,7 @@ class Router:
         self._cache = cache
         self._checked: Route | None = None
         self._state_when_checked: object = None
+        self._counted: tuple[list[int], Counting] | None = None
         self.scratch = Scratch()
 
     @property
@@ -87,23 +110,41 @@ class Router:
 
     def choose(self) -> Route:
         """The route for the model as it is now."""
-        if not (self._fast and self._cache):
-            return self._own_hooks("fast=False or cache=False was asked for")
         with self._adapter.lock:
-            if self._adapter.user_hooks():
-                return self._own_hooks("the model has hooks attached")
+            if not self._cache:
+                return OwnHooksRoute(
+                    self._adapter, self.kernel, "cache=False was asked for", cache=False, pads_after=False
+                )
+            if hooks := self._adapter.user_hooks():
+                return self._with_hooks(hooks)
+            if not self._fast:
+                return self._own_hooks("fast=False was asked for")
             if self._checked is None or self._model_state() != self._state_when_checked:
                 self._checked = None  # a stale bare model may be all that holds the old weights
                 self._checked = self._fast_if_right()
                 self._state_when_checked = self._model_state()
-            return self._checked
+            return self._checked or self._own_hooks("there was no memory to check the fast route")
 
     def reproducible(self) -> Route:
-        """The own-hooks route without the kernel race, whose winner may differ between processes."""
-        return OwnHooksRoute(self._adapter, "torch", self._cache, "the same bits are needed each time")
+        """The same without the kernel race, whose winner may differ between processes."""
+        route = self.choose()
+        return replace(route, kernel="torch") if isinstance(route, OwnHooksRoute) else route
+
+    def uncached(self) -> Route:
+        """The route for a reply that passes the model's switch of rotation, after which no cached key is right."""
+        return OwnHooksRoute(self._adapter, self.kernel, cache=False, reason="the rotation changes within a reply")
+
+    def _with_hooks(self, hooks: list[int]) -> Route:
+        if self._counted is None or self._counted[0] != hooks:
+            self._counted = hooks, how_hooks_count(self._adapter, self._check_tokens)
+        _, counting = self._counted
+        reason = "the model has hooks attached"
+        if counting.from_start:
+            reason += ", and with no cache, because they index positions"
+        return OwnHooksRoute(self._adapter, self.kernel, reason, not counting.from_start, not counting.from_end)
 
     def _own_hooks(self, reason: str) -> Route:
-        return OwnHooksRoute(self._adapter, self.kernel, self._cache, reason)
+        return OwnHooksRoute(self._adapter, self.kernel, reason)
 
     def _model_state(self) -> object:
         """Changes whenever the bare model could have gone stale. Edits to the tensors it shares reach it anyway."""
@@ -121,19 +162,20 @@ class Router:
             repr(vars(model.cfg)),
         )
 
-    def _fast_if_right(self) -> Route:
+    def _fast_if_right(self) -> Route | None:
+        """The fast route, or else the other; None if memory ran out before that was known."""
         adapter = self._adapter
         try:
             if len({weight.device for weight in adapter.model.parameters()}) > 1:
                 raise NotImplementedError("it is split over devices")
             bare = BareHooked(adapter, self.kernel) if adapter.wrapped is None else BareBridge(adapter, self.kernel)
             self._check(bare)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # any architecture may come, and the other route is right for all
+            if is_out_of_memory(error):
+                return None
             logging.getLogger("tl_window").debug("The fast route does not fit this model.", exc_info=True)
             return self._own_hooks(f"the fast route does not fit this model: {error}")
-        return FastRoute(bare, adapter.device, self.scratch)
+        return FastRoute(bare, adapter.device, self.scratch, rotation_switch(adapter))
 
     def _check(self, bare: BareModel) -> None:
         """Run two rows that share a prefix, one of them dosed, for a step on both routes."""
@@ -153,11 +195,6 @@ class Router:
             ours = batch.step([0, 1], next_tokens, {}).logits()
             whole = [Row(row.prompt, row.edits, (token,)) for row, token in zip(rows, next_tokens, strict=True)]
             theirs = OwnHooksBatch(adapter, whole, 0, "torch", cache=False).prefill({}).logits()
-        gap = _relative_gap(ours, theirs)
+        gap = relative_gap(ours, theirs)
         if not gap < TOLERANCE:
             raise ValueError(f"its logits differ from the model's own by {gap:.1%}")
-
-
-def _relative_gap(ours: Float[Tensor, "row vocab"], theirs: Float[Tensor, "row vocab"]) -> float:
-    ours, theirs = (logits.log_softmax(-1).nan_to_num(nan=torch.nan, neginf=0.0) for logits in (ours, theirs))
-    return float((ours - theirs).square().mean().sqrt() / theirs.std())

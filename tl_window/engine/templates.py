@@ -1,29 +1,87 @@
-"""Chat templates, rendered the same on any day."""
+"""Chat templates: rendered the same on any day, and recognised in text that they have already rendered."""
 
 import json
 import re
+from contextlib import suppress
 from datetime import date
 from typing import Any
+
+from jinja2 import TemplateError
+
+from tl_window.core.prompts import Messages, is_unfinished, text_of
 
 # Some templates print today's date. With the real one, the same prompt would be other tokens tomorrow.
 TEMPLATE_DATE = date(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(?P<format>.*?)\1\s*\)""")
+_FIRST_TAG = re.compile(r"<[^>]*>|\[[^\]]*\]|[^\s<\[]+")
+MARK = "MARKEDPLACE"  # stands for a message, to show what a template puts around it
 
 
-def prints_date(tokenizer: Any) -> bool:
-    return _TODAY.search(tokenizer.get_chat_template()) is not None
+class ChatTemplate:
+    """A tokenizer's chat template, with thinking off."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        source: str = tokenizer.get_chat_template()
+        self.prints_date = _TODAY.search(source) is not None
+        # transformers passes a template only plain data, so its clock cannot be swapped for another function.
+        self._source = _TODAY.sub(lambda call: json.dumps(TEMPLATE_DATE.strftime(call["format"])), source)
+
+        user = {"role": "user", "content": MARK}
+        self.opening, _, self.before_reply = self.render([user]).partition(MARK)
+        openings = [self.opening]
+        self._takes_system = False
+        with suppress(TemplateError):
+            with_system = self._apply([{"role": "system", "content": MARK}, user], add_generation_prompt=True)
+            self._takes_system = with_system.count(MARK) > 1
+            openings.append(with_system.partition(MARK)[0])
+        bos = tokenizer.bos_token or ""
+        self._opening_tags = tuple(tag for text in openings for tag in _first_tag(text.removeprefix(bos)))
+
+    def render(self, messages: Messages) -> str:
+        """The text that the model's reply will follow. A last turn of the assistant's is left open."""
+        if messages[0]["role"] == "system" and not self._takes_system:
+            messages = _system_in_first_turn(messages)
+        continues = is_unfinished(messages)
+        try:
+            return self._apply(messages, add_generation_prompt=not continues, continue_final_message=continues)
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise ValueError(
+                f"The model's chat template refuses the prompt {text_of(messages)[:40]!r}, whose turns are {roles}: "
+                f"{error}. Change its turns to suit."
+            ) from None
+
+    def after_reply(self) -> str:
+        """What closes the assistant's turn."""
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}]
+        return self._apply(turns).rpartition(MARK)[2]
+
+    def has_rendered(self, text: str) -> bool:
+        """Whether a text opens as the template's conversations do, and closes a user's turn as they do."""
+        opens_alike = text.lstrip().startswith((*self._opening_tags, self._tokenizer.bos_token or MARK))
+        return opens_alike and any(tag in text for tag in _first_tag(self.before_reply))
+
+    def completed(self, rendered: str) -> str:
+        """Rendered text with what llama.cpp's prompt files leave to their reader: line breaks, and the BOS."""
+        if "\n" in self.opening + self.before_reply and "\n" not in rendered:
+            rendered = rendered.replace("\\n", "\n")
+        bos = self._tokenizer.bos_token or ""
+        return bos + rendered if self.opening.startswith(bos) and not rendered.lstrip().startswith(bos) else rendered
+
+    def _apply(self, messages: Messages, **options: bool) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages, chat_template=self._source, tokenize=False, enable_thinking=False, **options
+        )
 
 
-def render_chat(tokenizer: Any, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-    """Messages as the text that the model expects, with thinking off."""
-    # transformers passes a template only plain data, so its clock cannot be swapped for another function.
-    template = _TODAY.sub(
-        lambda call: json.dumps(TEMPLATE_DATE.strftime(call["format"])), tokenizer.get_chat_template()
-    )
-    return tokenizer.apply_chat_template(
-        messages,
-        chat_template=template,
-        tokenize=False,
-        add_generation_prompt=add_generation_prompt,
-        enable_thinking=False,
-    )
+def _first_tag(text: str) -> list[str]:
+    return _FIRST_TAG.findall(text)[:1]
+
+
+def _system_in_first_turn(messages: Messages) -> Messages:
+    """For a template that refuses a system message or drops it, as Gemma-2's does."""
+    system, *others = messages
+    if not others or others[0]["role"] != "user":
+        return [{"role": "user", "content": system["content"]}, *others]
+    return [{**others[0], "content": f"{system['content']}\n\n{others[0]['content']}"}, *others[1:]]

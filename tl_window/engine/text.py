@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 
-from tl_window.core.prompts import Prompt, text_of
-from tl_window.core.replies import Tokens
+from tl_window.core.prompts import Prompt, text_of, with_system
+from tl_window.core.replies import Tokens, open_thinking
 from tl_window.engine.adapter import ModelAdapter
-from tl_window.engine.templates import TEMPLATE_DATE, prints_date, render_chat
+from tl_window.engine.templates import TEMPLATE_DATE, ChatTemplate
 
-THINK = "<think>"
 BROKEN = "\ufffd"
+WORD_START = "▁"  # SentencePiece puts this before a text, as though a space came first
 
 
 class Tokenizer:
@@ -25,7 +26,15 @@ class Tokenizer:
         if chat and not has_template:
             raise ValueError("This model's tokenizer has no chat template. Leave chat=True out to send plain text.")
         self.chat = has_template if chat is None else chat
+        self._marks_start = self._tokenizer.tokenize("1")[0].startswith(WORD_START)
+        self._template_of = lru_cache(1)(lambda source: ChatTemplate(self._tokenizer))
+        self._open_thinking = lru_cache(4096)(self._thinking_left_open)
         self.end_tokens = self._find_end_tokens()
+
+    @property
+    def _template(self) -> ChatTemplate:
+        """The tokenizer's template as it is now."""
+        return self._template_of(self._tokenizer.get_chat_template())
 
     @property
     def pad_token(self) -> int:
@@ -35,28 +44,48 @@ class Tokenizer:
     @property
     def printed_date(self) -> str | None:
         """The date that prompts carry, if the template asks for today's."""
-        return TEMPLATE_DATE.isoformat() if self.chat and prints_date(self._tokenizer) else None
+        return TEMPLATE_DATE.isoformat() if self.chat and self._template.prints_date else None
 
-    def prompt(self, prompt: Prompt, room: int = 0) -> Tokens:
+    def prompt(self, prompt: Prompt, room: int = 0, system: str | None = None) -> Tokens:
         """A prompt's ids, checked to leave `room` tokens of the context for the reply."""
-        if self.chat:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            ids = self.encode(render_chat(self._tokenizer, messages))
-        elif isinstance(prompt, str):
-            with self._adapter.lock:
-                ids = tuple(self._adapter.model.to_tokens(prompt, truncate=False)[0].tolist())
-        else:
-            raise ValueError(
-                "Chat messages and system prompts need a chat template, and this model is prompted with plain "
-                "text. Pass each prompt as one string, or use an instruct model."
-            )
+        ids = self._ids_of(prompt, system)
+        self.check_room(prompt, ids, room)
+        return ids
+
+    def check_room(self, prompt: Prompt, ids: Tokens, room: int) -> None:
+        """Refuse a prompt whose `ids` leave fewer than `room` tokens of the context."""
         context = self._adapter.sizes.context
         if len(ids) + room > context:
             raise ValueError(
                 f"The prompt {text_of(prompt)[:40]!r} has {len(ids)} tokens; with a horizon of {room} that exceeds "
                 f"the model's context of {context}. Shorten the prompt or the horizon."
             )
-        return ids
+
+    def _ids_of(self, prompt: Prompt, system: str | None) -> Tokens:
+        if isinstance(prompt, str) and self._is_rendered(prompt):
+            if system is not None:
+                raise ValueError(
+                    f"The prompt {prompt[:40]!r} is already in the chat format, so no system prompt can be added to "
+                    "it. Write the system prompt into its text, or give the prompt as messages."
+                )
+            return self.encode(self._template.completed(prompt))
+        if self.chat:
+            return self.encode(self._template.render(with_system(prompt, system)))
+        if not isinstance(prompt, str) or system is not None:
+            raise ValueError(
+                "Chat messages and system prompts need a chat template, and this model is prompted with plain "
+                "text. Give each prompt as one string, or use an instruct model."
+            )
+        if self._tokenizer.bos_token and prompt.startswith(self._tokenizer.bos_token):
+            return self.encode(prompt)
+        with self._adapter.lock:
+            return tuple(self._adapter.model.to_tokens(prompt, truncate=False)[0].tolist())
+
+    def _is_rendered(self, text: str) -> bool:
+        try:
+            return self._template.has_rendered(text)
+        except ValueError:  # there is no template, or it is broken and plain text is sent for that reason
+            return False
 
     def encode(self, text: str) -> Tokens:
         with self._adapter.lock:
@@ -66,11 +95,36 @@ class Tokenizer:
         with self._adapter.lock:
             return self._tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
+    def encode_reply(self, prompt: Tokens, text: str) -> Tokens:
+        """A text's ids as the opening of the reply to a prompt."""
+        if self._marks_start and (self._is_mid_turn(prompt) or self._ends_in_space(prompt)):
+            return self.encode("\n" + text)[len(self.encode("\n")) :]
+        return self.encode(text)
+
+    def first_token(self, tokens: Tokens) -> Tokens:
+        """The first token that spells something, with any bare word marker before it."""
+        has_bare_marker = self._tokenizer.convert_ids_to_tokens(list(tokens[:1])) == [WORD_START]
+        return tokens[: 2 if has_bare_marker else 1]
+
     def reply_text(self, prompt: Tokens, tokens: Sequence[int]) -> str:
-        """A reply's text. A thinking tag that the template left open goes with it, to mark what follows."""
-        if self.chat and self.decode(prompt[-4:]).rstrip().endswith(THINK):
-            return THINK + self.decode(tokens)
-        return self.decode(tokens)
+        """A reply's text. A thinking tag that the prompt left open goes with it, to mark what follows."""
+        text = self.decode(tokens)
+        if self._marks_start and self._is_mid_turn(prompt):  # decoding drops a first space, which here is the model's
+            text = self.decode([*self.encode("."), *tokens])[1:]
+        return self._open_thinking(prompt) + text
+
+    def _thinking_left_open(self, prompt: Tokens) -> str:
+        if not self.chat:
+            return ""
+        last_turn = max((i for i, token in enumerate(prompt) if token in self.end_tokens), default=0)
+        return open_thinking(self.decode(prompt[last_turn:]))
+
+    def _is_mid_turn(self, prompt: Tokens) -> bool:
+        """Whether the prompt ends inside the assistant's turn, and not where the template opens one."""
+        return self.chat and prompt[-1:] != self.encode(self._template.before_reply)[-1:]
+
+    def _ends_in_space(self, prompt: Tokens) -> bool:
+        return self.decode(prompt[-4:])[-1:].isspace()
 
     def cuts(self, reply: str, tokens: Sequence[int]) -> tuple[int, ...]:
         """Where each token ends in the reply's text. A character split over tokens counts with its last."""
@@ -102,8 +156,7 @@ class Tokenizer:
             if named is not None:
                 ends.update(named if isinstance(named, list | tuple) else [named])
         if self.chat:
-            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "END"}]
-            after_reply = render_chat(self._tokenizer, turns, add_generation_prompt=False).rpartition("END")[2]
+            after_reply = self._template.after_reply()
             added = self._tokenizer.added_tokens_decoder
             ends.update(token for token in self.encode(after_reply)[:1] if token in added and added[token].special)
         return frozenset(ends)

@@ -1,6 +1,7 @@
 """The main job: screen, then find the windows."""
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
 from tl_window.core.targets import Target
 from tl_window.jobs.verification import verify
@@ -16,6 +17,7 @@ from tl_window.storage.files import PathLike
 from tl_window.storage.keys import digest
 
 
+@checked
 def discover(
     subject: Subject,
     behavior: Behavior,
@@ -49,5 +51,5 @@ def _top_of_screen(experiment: Experiment, features: FeatureSet, k: int) -> list
     """The screen's top `k`. The store keeps them, so that every process and a resumed run dose the same ones."""
     subject, behavior = experiment.subject, experiment.behavior
     contrast = [subject.encode(side, system=behavior.system) for side in behavior.need_contrast()]
-    key = digest("screen", SCREEN_VERSION, contrast, features.layers, int(k))
+    key = digest("screen", SCREEN_VERSION, experiment.keys.hooks, contrast, features.layers, int(k))
     return features.targets(experiment.store.remember(key, lambda: screen_features(features, behavior).top_ids(k)))

@@ -10,11 +10,12 @@ import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.functions import GroupDetector
+from tl_window.core.arguments import checked
 from tl_window.core.batching import even_batches
 from tl_window.core.checks import check_count, check_rows
 from tl_window.core.geometry import signed_dose
 from tl_window.core.progress import Progress
-from tl_window.core.targets import Branch, Neuron, Target, both_signs
+from tl_window.core.targets import Neuron, Target, both_signs
 from tl_window.jobs.verification import verify
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.policy import prompt_order
@@ -25,14 +26,14 @@ from tl_window.measure.verdicts import baseline_fault
 from tl_window.measure.window_tables import Windows
 from tl_window.model.features import neurons_of
 from tl_window.model.subject import Layers, Subject
-from tl_window.ranking.margins import MarginRows, finite_gains, margin_rows
+from tl_window.ranking.margins import MarginRows, finite_gains, margin_rows, on_better_sign
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
 from tl_window.storage.keys import digest
 from tl_window.storage.store import Store
 
 # Raise this with any change to what the probe measures, so that folders do not keep its old scores.
-PROBE_VERSION = 1
+PROBE_VERSION = 2
 
 
 class ScanDose(NamedTuple):
@@ -42,6 +43,7 @@ class ScanDose(NamedTuple):
     prompts: list[int]
 
 
+@checked
 def scan(
     subject: Subject,
     behavior: Behavior,
@@ -159,15 +161,15 @@ def _score_table(targets: Sequence[Target], signed_scores: Sequence[float]) -> p
 def _margin_gains(
     experiment: Experiment, targets: Sequence[Target], scan_doses: Sequence[ScanDose], margins: Sequence[MarginRows]
 ) -> list[float]:
-    """Each target's mean gain in the margin, with the sign of the dose that gives it."""
+    """Each target's mean gain in the margin on its better sign, negative for −v."""
     subject, store = experiment.subject, experiment.store
     probes = [(dose.g, [margins[prompt] for prompt in dose.prompts]) for dose in scan_doses]
     asked = [(g, [([row.tokens for row in own.rows], own.reads) for own in prompts]) for g, prompts in probes]
-    probe_key = digest("probe", PROBE_VERSION, asked)
+    probe_key = digest("probe", PROBE_VERSION, experiment.keys.hooks, asked)
 
     def gains(numbers: Sequence[int]) -> list[float]:
         own = [targets[i] for i in numbers]
-        return np.mean([finite_gains(subject, prompts, own, g) for g, prompts in probes], axis=0).tolist()
+        return on_better_sign(np.mean([finite_gains(subject, prompts, own, g) for g, prompts in probes], axis=0))
 
     keys = [digest(probe_key, target.key, subject.mode_for(target)) for target in targets]
     return store.scores(keys, lambda missing: store.processes.in_shares(gains, missing))
@@ -191,9 +193,4 @@ def _coherent_hits(
     leads = [i for i, request in enumerate(requests) if hits[i] and request.prompt not in undosed_hits]
     coherent = experiment.coherent([requests[i] for i in leads], [replies[i] for i in leads])
     counts = Counter(branch_of[requests[i]] for i, passed in zip(leads, coherent, strict=True) if passed)
-
-    def better_sign(target: Target) -> float:
-        plus, minus = counts[Branch(target, 1)], counts[Branch(target, -1)]
-        return plus if plus >= minus else -minus
-
-    return [better_sign(target) for target in targets]
+    return on_better_sign(np.array([[counts[branch] for branch in both_signs([target])] for target in targets], float))

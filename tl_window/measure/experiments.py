@@ -16,7 +16,8 @@ from tl_window.core.progress import Progress
 from tl_window.core.replies import Reply, Tokens
 from tl_window.core.settings import Settings
 from tl_window.core.targets import Target
-from tl_window.measure.requests import Request, ScoredReply, generate_replies
+from tl_window.measure.replays import still_given
+from tl_window.measure.requests import Request, ScoredReply, generate_replies, rows_for
 from tl_window.measure.tables import reply_table
 from tl_window.model.subject import Subject
 from tl_window.scoring.detectors import DetectorScorer
@@ -66,12 +67,15 @@ class Experiment:
         scorer = gate_for(gate, subject, behavior.system)
         ids = subject.encode(behavior.prompts, behavior.horizon, behavior.system)
         cuts_loops = cut_loops and isinstance(scorer, DefaultGate)
+        settings = replace(subject.settings(call, behavior, **details), gate=scorer.name, mode=mode, start=start)
+        this_call = uuid.uuid4().hex  # what is kept under this key serves no later call
+        hooks = this_call if settings.model.user_hooks else ""
         keys = CallKeys(
             prompts=[digest(prompt) for prompt in ids],
-            gate=scorer.key or uuid.uuid4().hex,  # a key that no later call has, so this gate's verdicts serve no other
+            gate=this_call if scorer.key is None or (hooks and scorer.needs_model) else scorer.key,
             loop_length=stuck_length(behavior.horizon, subject.criteria) if cuts_loops else 0,
+            hooks=hooks,
         )
-        settings = replace(subject.settings(call, behavior, **details), gate=scorer.name, mode=mode, start=start)
         detector = None if behavior.detect is None else DetectorScorer(behavior.detect)
         return cls(subject, behavior, settings, ids, scorer, detector, keys, Store(Processes(together=False)))
 
@@ -125,7 +129,14 @@ class Experiment:
                 keep_undosed=self.gate.needs_model,
             )
 
-        return self.store.replies(self._reply_keys(requests), generate)
+        def are_current(stored: Sequence[int], replies: Sequence[Reply]) -> list[bool]:
+            rows = rows_for(self.subject, self.prompt_ids, [requests[i] for i in stored])
+            return still_given(self.subject, rows, replies)
+
+        keys = self._reply_keys(requests)
+        if self.keys.hooks and self.store.lasts:
+            self.store.forget_stale(keys, are_current)
+        return self.store.replies(keys, generate)
 
     def coherent(self, requests: Sequence[Request], replies: Sequence[Reply]) -> list[bool | None]:
         """The gate's verdict on each reply."""

@@ -3,6 +3,7 @@
 from numpy.typing import ArrayLike
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_rows
 from tl_window.core.doses import Mode, as_floats, check_dose
 from tl_window.core.geometry import ladder
@@ -15,6 +16,7 @@ from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
 
 
+@checked
 def sweep(
     subject: Subject,
     targets: Targets,
@@ -28,7 +30,7 @@ def sweep(
 ) -> Sweep:
     """Every prompt's reply under each target at each signed dose in `g`, in budgets; by default `tw.ladder()`.
 
-    `mode` and `start` are as for `Dose`, except that dose 0 is always the undosed model; `mode=None` picks as
+    `mode` and `start` are as for `Dose`, so a pin at dose 0 ablates the neuron; `mode=None` picks as
     `find_windows` does. With `out`, replies are kept in that folder, and any later call runs only those it lacks.
     """
     found = checked_targets(subject, targets, mode, start)
@@ -43,7 +45,8 @@ def sweep(
 
     with recorded(planned, out) as experiment:
         about_targets = register_targets(experiment, found)
-        given = [experiment.dose(target, dose) for target in found for dose in doses if dose != 0]
+        acting = [dose for dose in doses if dose != 0 or mode == "pin"]
+        given = [experiment.dose(target, dose) for target in found for dose in acting]
         requests = [request for dose in given for request in experiment.on_every_prompt(dose)]
         if len(requests) > subject.engine.batch_rows:
             # A fault in the detector should show on the first replies, not after the last.
@@ -52,7 +55,7 @@ def sweep(
         else:
             scored = experiment.run(experiment.on_every_prompt() + requests, "sweeping")
             baseline, dosed = scored[: len(behavior.prompts)], scored[len(behavior.prompts) :]
-        result = assemble(experiment, baseline, dosed, about_targets, with_zero=0 in doses)
+        result = assemble(experiment, baseline, dosed, about_targets, with_zero=len(acting) < len(doses))
         if folder := experiment.store.folder:
             result.save(folder / "sweep.parquet")
     return result

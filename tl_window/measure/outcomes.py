@@ -85,10 +85,6 @@ class Outcomes:
         """`[dose]`: the share of all prompts that are hit and coherent, if none of those that were not run is."""
         return self.count(self.controlled) / self.n_prompts
 
-    def highest_control(self) -> Floats:
-        """`[dose]`: the same if all of them are."""
-        return (self.count(self.controlled) + self.n_prompts - self.prompts_run) / self.n_prompts
-
     def likely_control(self, level: float, criteria: Criteria) -> Floats:
         """`[dose]`: the same if the prompts that were not run are like the others where there is a lead, and miss
         where there is none."""

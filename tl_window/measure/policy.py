@@ -32,11 +32,11 @@ class Policy:
             | self._to_place_the_ceiling(outcomes, collapsed)
             | self._to_follow_leads(outcomes, collapsed)
         )
-        return {
-            dose: prompts
-            for dose, prompts in sorted(wants.items())
-            if dose >= outcomes.n_doses or prompts > outcomes.prompts_run[dose]
-        }
+        return _unmet(wants, outcomes)
+
+    def wanted_for_ceiling(self, outcomes: Outcomes) -> dict[int, int]:
+        """The same for the doses whose coherence is in doubt."""
+        return _unmet(self._to_place_the_ceiling(outcomes, outcomes.first_collapsed(self.criteria)), outcomes)
 
     def _to_climb(self, outcomes: Outcomes, collapsed: int) -> dict[int, int]:
         if collapsed < outcomes.n_doses:
@@ -107,6 +107,14 @@ class _Coherence:
         """Where the coherent share of all the prompts may lie."""
         low, high = _interval(self.good, self.run, confidence)
         return max(low, self.good / self.total), min(high, (self.good + self.total - self.run) / self.total)
+
+
+def _unmet(wants: dict[int, int], outcomes: Outcomes) -> dict[int, int]:
+    return {
+        dose: prompts
+        for dose, prompts in sorted(wants.items())
+        if dose >= outcomes.n_doses or prompts > outcomes.prompts_run[dose]
+    }
 
 
 def _coherent_and_run(outcomes: Outcomes) -> list[tuple[int, int]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
 from tl_window.core.doses import Dose, Pin
 from tl_window.core.prompts import Prompts, as_prompts
@@ -50,10 +51,16 @@ def generate_replies(
     """Each request's reply, with the residual's cosine to the write of its first dose."""
     if any(len(request.opening) >= horizon for request in requests):
         raise ValueError(f"The forced opening fills the horizon of {horizon} tokens. Raise the horizon.")
+    rows = rows_for(subject, prompt_ids, requests)
+    return subject.engine.generate(rows, horizon, loop_length=loop_length, keep_undosed=keep_undosed)
+
+
+def rows_for(subject: Subject, prompt_ids: Sequence[Tokens], requests: Sequence[Request]) -> list[Row]:
+    """Requests in the engine's terms."""
     distinct = {request.doses for request in requests}
     edits = {doses: subject.edits(doses) for doses in distinct}
     first_write = {doses: subject.edit(Dose(doses[0].target, 1.0)) for doses in distinct if doses}
-    rows = [
+    return [
         Row(
             prompt_ids[request.prompt],
             edits[request.doses],
@@ -62,9 +69,9 @@ def generate_replies(
         )
         for request in requests
     ]
-    return subject.engine.generate(rows, horizon, loop_length=loop_length, keep_undosed=keep_undosed)
 
 
+@checked
 def generate(
     subject: Subject,
     prompts: Prompts,
@@ -83,8 +90,8 @@ def generate(
         raise TypeError(f'{doses!r:.80} is not a dose. Pass tw.Dose("L21/F2122", g=-0.4), a tw.Pin, or a list of them.')
     check_count("horizon", horizon)
     ids = subject.encode(as_prompts(prompts), horizon, system)
-    forced = subject.engine.tokenizer.encode(opening)
-    replies = generate_replies(subject, ids, [Request(i, given, opening=forced) for i in range(len(ids))], horizon)
+    forced = [subject.engine.tokenizer.encode_reply(prompt, opening) if opening else () for prompt in ids]
+    replies = generate_replies(subject, ids, [Request(i, given, opening=own) for i, own in enumerate(forced)], horizon)
     if any(reply.stop == StopReason.NON_FINITE for reply in replies):
         raise FloatingPointError(
             "The model's logits were not finite under these doses. Lower them, or use a wider dtype."

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ from tl_window.core.geometry import drive
 from tl_window.core.replies import StopReason
 from tl_window.core.stats import Floats
 from tl_window.measure.outcomes import Outcomes
-from tl_window.measure.sweeps import Sweep
+from tl_window.measure.sweeps import Coordinate, Sweep, coordinate_of
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class DoseResponse:
     """What one branch did at each dose `g`, from 0 outward. `rows` are its replies, the undosed ones first.
 
     `drive_limit` is the largest cosine that the neuron's own activation can reach. Edges are reported in the
-    `coordinate`, since a pin's dose varies by token and a post-MLP norm bends the drive: there g says little.
+    `coordinate`.
     """
 
     target: str
@@ -29,7 +28,7 @@ class DoseResponse:
     budget: float
     c0: float
     drive_limit: float
-    coordinate: Literal["nominal", "measured"]
+    coordinate: Coordinate
     g: Floats
     measured: Floats
     outcomes: Outcomes
@@ -65,11 +64,9 @@ def dose_responses(sweep: Sweep) -> Iterator[DoseResponse]:
     if baseline.empty:
         raise ValueError("This sweep has no gated undosed replies. Finish its run, or pass a gate to .rescore.")
     n_prompts = len(sweep.settings.behavior.prompts or [])
-    post_norm = sweep.settings.calibration.post_norm
     by_target = dict(list(table[table.g != 0].groupby("target", sort=False)))
     for target in sweep.tables["targets"].itertuples():
         dosed = by_target.get(target.target, table.iloc[:0])
-        is_nominal = target.mode == "inject" or (target.mode == "neuron" and not post_norm)
         for sign in (1, -1):
             own = dosed[dosed.g * sign > 0]
             if own.empty and not dosed.empty:
@@ -91,7 +88,7 @@ def dose_responses(sweep: Sweep) -> Iterator[DoseResponse]:
                 budget=target.budget,
                 c0=target.c0,
                 drive_limit=target.reach_plus if sign > 0 else target.reach_minus,
-                coordinate="nominal" if is_nominal else "measured",
+                coordinate=coordinate_of(target.mode, sweep.settings),
                 g=sign * sizes + 0.0,
                 measured=sign * rows.cosine.groupby(dose).mean().to_numpy(),
                 outcomes=outcomes,

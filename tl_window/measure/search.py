@@ -6,6 +6,7 @@ from itertools import count
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_rows
 from tl_window.core.doses import Mode
 from tl_window.core.targets import Branch, Target, Targets, both_signs
@@ -98,6 +99,7 @@ def check_search_size(n_targets: int, behavior: Behavior) -> None:
     check_rows(2 * n_targets * (len(DOSES) - 1) * len(behavior.prompts))
 
 
+@checked
 def find_windows(
     subject: Subject,
     targets: Targets,

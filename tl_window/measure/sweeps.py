@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import pandas as pd
 
 from tl_window.behaviors.functions import Detector, GroupDetector
 from tl_window.core.doses import Dose, Mode, check_dose
+from tl_window.core.geometry import drive
 from tl_window.core.settings import Settings
 from tl_window.core.targets import Branch, Neuron, Target, TargetLike, Targets
 from tl_window.measure.experiments import Experiment
@@ -18,6 +20,7 @@ from tl_window.scoring.detectors import DetectorScorer
 from tl_window.scoring.gates import Gate, gate_without_model
 from tl_window.storage.result import Result
 
+Coordinate = Literal["nominal", "measured"]
 DOSE_COLUMNS = ["target", "g"]
 UNDOSED = ("", 0.0)  # in those columns
 TARGET_COLUMNS = ["target", "layer", "mode", "budget", "c0", "reach_plus", "reach_minus"]
@@ -30,6 +33,7 @@ class Sweep(Result, kind="Sweep"):
     `tables["baseline"]` holds the undosed replies, and `tables["targets"]` each target's budget and drive limits.
     """
 
+    how_to_get = "Get one from tw.sweep, or take the .sweep of some windows."
     shown = ("target", "g", "prompt", "reply", "hit", "coherent")
     unsaved = ("detect",)
     detect: Detector | None = (
@@ -47,6 +51,15 @@ class Sweep(Result, kind="Sweep"):
     def rates(self) -> pd.DataFrame:
         """A row per target and dose: the shares of replies that are hit, coherent, and both (`rate`)."""
         return rates(self._table, DOSE_COLUMNS, self.settings.criteria.confidence)
+
+    def cosines_of(self, doses: pd.DataFrame) -> pd.Series:
+        """The signed cosine of each row's `target` and `g`, in the coordinate of that target's edges."""
+        targets = self.tables["targets"]
+        by_measure = [
+            row.target for row in targets.itertuples() if coordinate_of(row.mode, self.settings) == "measured"
+        ]
+        measured = doses[DOSE_COLUMNS].join(self._table.groupby(DOSE_COLUMNS).cosine.mean(), on=DOSE_COLUMNS).cosine
+        return measured.where(doses.target.isin(by_measure), drive(doses.g))
 
     def rescore(self, detect: Detector | None = None, *, gate: Gate | None = None) -> "Sweep":
         """The same replies under another detector, or another gate that needs no model: `"paper"` or a function."""
@@ -73,6 +86,11 @@ class Sweep(Result, kind="Sweep"):
         chosen = known.loc[[str(target) for target in targets]].reset_index()
         rows = self._table[self._table.target.isin(chosen.target)]
         return in_order(rows, self.tables["baseline"], chosen, self.settings).scored_by(self.detect)
+
+
+def coordinate_of(mode: Mode, settings: Settings) -> Coordinate:
+    """A pin's dose varies by token, and a post-MLP norm bends the drive: there g says little of the cosine."""
+    return "nominal" if mode == "inject" or (mode == "neuron" and not settings.calibration.post_norm) else "measured"
 
 
 def checked_targets(subject: Subject, targets: Targets, mode: Mode | None, start: int | None) -> list[Target]:

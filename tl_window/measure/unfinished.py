@@ -54,7 +54,8 @@ def finished_so_far(settings: Settings, keys: CallKeys, store: Store) -> Sweep:
 
     unscored = settings.with_behavior(replace(settings.behavior, detect=None))
     begun = targets[targets.target.isin(table.target)][TARGET_COLUMNS]
-    sweep = in_order(table[table.g != 0], table[table.g == 0], begun, unscored)
+    is_undosed = table.target == ""
+    sweep = in_order(table[~is_undosed], table[is_undosed], begun, unscored)
     if (scanned := store.scanned.joined()) is not None:
         sweep.tables["scanned"] = scanned
     return sweep

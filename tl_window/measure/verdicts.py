@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from tl_window.core.criteria import Criteria
-from tl_window.core.replies import StopReason
+from tl_window.core.replies import StopReason, answer_of
 from tl_window.core.settings import Settings
-from tl_window.measure.edges import find_edges, likely_edges
-from tl_window.measure.outcomes import first_prompts
+from tl_window.measure.edges import find_edges
+from tl_window.measure.evidence import Evidence
 from tl_window.measure.responses import DoseResponse
 from tl_window.measure.tables import controlled
 
@@ -42,7 +42,10 @@ UNDECIDED = (*UNMEASURED, Verdict.UNDETERMINED)  # neither open nor closed
 _REASONS = {
     Verdict.ALREADY_PRESENT: "The undosed model already shows the behaviour. Choose prompts on which it does not.",
     Verdict.COLLAPSED_AT_BASELINE: "The undosed replies have collapsed. Shorten the horizon or change the prompts.",
-    Verdict.UNREADABLE: "The detector cannot read most undosed replies. Lengthen the horizon or mend the detector.",
+    Verdict.UNREADABLE: (
+        "The detector gave None for most undosed replies, which means that it cannot read them. Where the behaviour "
+        "is just absent it must give False: re.search, and a function that ends without a return, give None."
+    ),
     Verdict.NON_FINITE: "A pass overflowed before the text collapsed. Load the model in a wider dtype.",
     Verdict.OPEN: "The behaviour appears while the text is still coherent.",
     Verdict.UNDETERMINED: "These replies neither open a window nor rule one out. Sweep the whole ladder.",
@@ -68,7 +71,19 @@ def baseline_fault(baseline: pd.DataFrame, settings: Settings) -> Verdict | None
     return Verdict.NON_FINITE if len(finite) < len(baseline) else None
 
 
-def verdict_of(response: DoseResponse, settings: Settings) -> Verdict:
+def fault_reason(fault: Verdict, baseline: pd.DataFrame) -> str:
+    """A fault's reason, with what else these undosed replies show of its cause."""
+    if fault != Verdict.UNREADABLE:
+        return fault.reason
+    unread = baseline[baseline.hit.isna()]
+    if unread.reply.map(answer_of).isna().mean() > 0.5:
+        return "Most undosed replies end while the model is still thinking. Lengthen the horizon."
+    if (unread.stop == StopReason.HORIZON).mean() > 0.5:
+        return f"{fault.reason} If None is meant, the replies may be cut off before their answer."
+    return fault.reason
+
+
+def verdict_of(response: DoseResponse, evidence: Evidence, settings: Settings) -> Verdict:
     """The verdict of a branch whose undosed replies have no fault."""
     outcomes, criteria = response.outcomes, settings.criteria
     level, expected = settings.behavior.level, settings.behavior.expected_trigger
@@ -76,20 +91,21 @@ def verdict_of(response: DoseResponse, settings: Settings) -> Verdict:
         return Verdict.NON_FINITE
 
     proven = find_edges(outcomes.lowest_control(), outcomes.rate(outcomes.coherent), level, criteria)
-    trigger, _, ceiling = likely_edges(outcomes, level, criteria).in_cosine(response.cosine)
-    is_proven = not np.isnan(proven.trigger)
+    trigger, _, ceiling = proven.in_cosine(response.cosine)
+    is_proven = bool(np.ceil(proven.trigger) < evidence.coherence)
     # Injection can go where the neuron's own activation cannot.
     past_drive_limit = is_proven and response.coordinate == "nominal" and trigger > response.drive_limit
     if is_proven and not past_drive_limit:
         return Verdict.OPEN
 
-    settled = settled_doses(response, settings)
+    settled = settled_doses(response, evidence, criteria)
     if is_proven:
         is_ruled_out = settled > math.ceil(proven.trigger)
     elif outcomes.first_collapsed(criteria) < outcomes.n_doses:
         is_ruled_out = settled > outcomes.first_collapsed(criteria)
     else:
-        is_ruled_out = settled == outcomes.n_doses and _is_close(response.nominal[-1], 1.0, criteria)
+        reaches_top = _is_close(response.nominal[-1], 1.0, criteria) and not evidence.lacks_doses
+        is_ruled_out = settled == outcomes.n_doses and reaches_top
     if not is_ruled_out:
         return Verdict.UNDETERMINED
 
@@ -108,20 +124,11 @@ def peak_dose(response: DoseResponse, criteria: Criteria) -> int:
     return int(response.outcomes.lowest_control()[: response.last_that_counts(criteria) + 1].argmax())
 
 
-def settled_doses(response: DoseResponse, settings: Settings) -> int:
-    """How many doses, from 0 outward, leave no room for a window that was not seen.
-
-    That ends at a wide gap between doses, or at a dose where the prompts that were not run could still reach the
-    level, unless enough others have tried it and given no lead.
-    """
-    outcomes, criteria, level = response.outcomes, settings.criteria, settings.behavior.level
-    could_go_either_way = (outcomes.lowest_control() < level) & (outcomes.highest_control() >= level)
-    too_few = outcomes.prompts_run < first_prompts(settings.behavior, outcomes.n_prompts, criteria)
-    in_doubt = could_go_either_way & (outcomes.leads(level, criteria) | too_few)
-    for dose in range(1, outcomes.n_doses):
-        if in_doubt[dose] or not _is_close(response.nominal[dose - 1], response.nominal[dose], criteria):
-            return dose
-    return outcomes.n_doses
+def settled_doses(response: DoseResponse, evidence: Evidence, criteria: Criteria) -> int:
+    """How many doses, from 0 outward, leave no room for a window that was not seen: by missing replies, or in a gap."""
+    nominal = response.nominal
+    after_gaps = (dose for dose in range(1, evidence.hits) if not _is_close(nominal[dose - 1], nominal[dose], criteria))
+    return next(after_gaps, evidence.hits)
 
 
 def _is_close(lower: float, higher: float, criteria: Criteria) -> bool:

@@ -5,14 +5,25 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_share
+from tl_window.core.geometry import nominal_cosine
 from tl_window.core.settings import Settings
 from tl_window.core.stats import wilson
 from tl_window.measure.edges import Edges, edge_intervals, likely_edges
+from tl_window.measure.evidence import Evidence, evidence_of
 from tl_window.measure.responses import DoseResponse, dose_responses, gated
-from tl_window.measure.sweeps import Sweep
+from tl_window.measure.sweeps import Coordinate, Sweep
 from tl_window.measure.tables import controlled
-from tl_window.measure.verdicts import UNMEASURED, Verdict, baseline_fault, peak_dose, settled_doses, verdict_of
+from tl_window.measure.verdicts import (
+    UNMEASURED,
+    Verdict,
+    baseline_fault,
+    fault_reason,
+    peak_dose,
+    settled_doses,
+    verdict_of,
+)
 from tl_window.storage.result import Result
 
 
@@ -21,6 +32,7 @@ class Windows(Result, kind="Windows"):
     share of prompts both hit and coherent, at the dose `g`. An edge that was not reached is NaN, and then lies
     above its `_above` column. `_low` and `_high` bound an interval. `sweep` has the replies."""
 
+    how_to_get = "Get one from tw.find_windows, or from tw.windows(sweep)."
     shown = ("target", "sign", "verdict", "trigger", "control_end", "ceiling", "peak", "g", "controls_open", "sample")
 
     @property
@@ -37,7 +49,7 @@ class Windows(Result, kind="Windows"):
     def summary(self) -> str:
         verdicts = self._table.verdict
         if verdicts.nunique() == 1 and verdicts[0] in UNMEASURED:
-            return f"nothing to measure. {Verdict(verdicts[0]).reason}"
+            return f"nothing to measure. {fault_reason(Verdict(verdicts[0]), self.tables['baseline'])}"
         text = f"{(verdicts == Verdict.OPEN).sum()} of {len(self)} branches open"
         if undetermined := (verdicts == Verdict.UNDETERMINED).sum():
             text += f", {undetermined} undetermined"
@@ -47,6 +59,13 @@ class Windows(Result, kind="Windows"):
         if "scanned" in details:
             text = f"{details['scanned']:,} neurons scanned, {details['scored']:,} scored; {text}"
         return text
+
+    def edge_in(self, edge: str, coordinate: Coordinate) -> pd.Series:
+        """An edge of every branch in one coordinate. A measured edge becomes that of the injection that reaches it."""
+        table = self._table
+        if coordinate == "measured":
+            return table[f"{edge}_measured"]
+        return table[edge].where(table.coordinate == "nominal", nominal_cosine(table[edge], table.sign * table.c0))
 
     def best(self) -> pd.DataFrame:
         """Each target's better branch, indexed by target."""
@@ -59,6 +78,7 @@ class Windows(Result, kind="Windows"):
         return Windows(self._table.loc[order], self.settings, **self.tables)
 
 
+@checked
 def windows(sweep: Sweep, level: float | None = None) -> Windows:
     """Each target's window on each sign, with edges in cosine. `level` overrides the behaviour's own."""
     settings = sweep.settings
@@ -69,16 +89,20 @@ def windows(sweep: Sweep, level: float | None = None) -> Windows:
         raise ValueError("This sweep has no detector. Score it first: tw.windows(sweep.rescore(detect)).")
     if len(sweep) and not sweep.to_frame().g.any():
         raise ValueError("This sweep has only dose 0. Sweep other doses too, or leave g out for the ladder.")
-    fault = baseline_fault(gated(sweep.tables["baseline"]), settings)
-    rows = [_row(response, fault or verdict_of(response, settings), settings) for response in dose_responses(sweep)]
+    baseline = gated(sweep.tables["baseline"])
+    lacks_baseline = baseline.prompt_index.nunique() < len(settings.behavior.prompts or [])
+    fault = Verdict.UNDETERMINED if lacks_baseline else baseline_fault(baseline, settings)
+    rows = [_row(response, fault, settings) for response in dose_responses(sweep)]
     table = pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*Windows.shown, "width"])
     return Windows(table, settings, replies=sweep.to_frame(), **sweep.tables)
 
 
-def _row(response: DoseResponse, verdict: Verdict, settings: Settings) -> dict[str, object]:
+def _row(response: DoseResponse, fault: Verdict | None, settings: Settings) -> dict[str, object]:
     outcomes, criteria = response.outcomes, settings.criteria
-    edges, bounds = _edge_columns(response, verdict, settings)
-    if verdict in UNMEASURED:
+    evidence = evidence_of(response, settings)
+    verdict = fault or verdict_of(response, evidence, settings)
+    edges, bounds = _edge_columns(response, evidence, verdict, settings)
+    if fault or verdict in UNMEASURED:
         edges, bounds = dict.fromkeys(edges, np.nan), dict.fromkeys(bounds, np.nan)
 
     peak, control = peak_dose(response, criteria), outcomes.rate(outcomes.controlled)
@@ -107,29 +131,41 @@ def _row(response: DoseResponse, verdict: Verdict, settings: Settings) -> dict[s
 
 
 def _edge_columns(
-    response: DoseResponse, verdict: Verdict, settings: Settings
+    response: DoseResponse, evidence: Evidence, verdict: Verdict, settings: Settings
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The three edges, and the columns that bound them."""
+    """The three edges, and the columns that bound them. An edge that missing replies could move has only bounds."""
     outcomes, criteria, level = response.outcomes, settings.criteria, settings.behavior.level
-    numbers = likely_edges(outcomes, level, criteria)
-    coherent_up_to = cleared_up_to = float(np.nanmax(response.cosine, initial=0))
+    likely = likely_edges(outcomes, level, criteria)
+    known_doses = {"trigger": evidence.hits, "control_end": evidence.hits, "ceiling": evidence.coherence}
     if verdict == Verdict.UNDETERMINED:
-        settled, collapsed = settled_doses(response, settings), outcomes.first_collapsed(criteria)
-        unknown = np.array(np.nan)
-        numbers = Edges(trigger=unknown, control_end=unknown, ceiling=unknown)
-        cleared_up_to = response.cosine[settled - 1]
-        coherent_up_to = response.cosine[collapsed - 1]
+        numbers = Edges(*np.full(3, np.nan))
+        cleared_doses = settled_doses(response, evidence, criteria)
+    else:
+        control_end = np.where(np.floor(likely.control_end) + 1 < evidence.hits, likely.control_end, np.nan)
+        ceiling = np.where(np.floor(likely.ceiling) + 1 < evidence.coherence, likely.ceiling, np.nan)
+        numbers = Edges(likely.trigger, control_end, ceiling)
+        cleared_doses = evidence.hits
 
-    trigger, control_end, ceiling = map(float, numbers.in_cosine(response.cosine))
-    control_is_unended = np.isnan(control_end) and not np.isnan(trigger)
+    def top_of(doses: int) -> float:
+        """The highest cosine among the first doses, short of any that has collapsed."""
+        return float(np.nanmax(response.cosine[: min(doses, outcomes.first_collapsed(criteria))], initial=0))
+
+    edges = {name: float(edge) for name, edge in numbers.in_cosine(response.cosine)._asdict().items()}
+    lacks = {name: np.isnan(edge) for name, edge in edges.items()}
+    cleared_up_to = top_of(cleared_doses)
+    control_lasts_to = max(cleared_up_to, edges["trigger"]) if lacks["control_end"] else edges["control_end"]
     bounds = {
-        "trigger_above": np.fmin(ceiling, cleared_up_to) if np.isnan(trigger) else np.nan,
-        "control_end_above": coherent_up_to if control_is_unended else np.nan,
-        "ceiling_above": coherent_up_to if np.isnan(ceiling) else np.nan,
-        "width": np.fmin(control_end, coherent_up_to) - trigger,
+        "trigger_above": np.fmax(edges["ceiling"], cleared_up_to) if lacks["trigger"] else np.nan,
+        "control_end_above": cleared_up_to if lacks["control_end"] and not lacks["trigger"] else np.nan,
+        "ceiling_above": top_of(evidence.coherence) if lacks["ceiling"] else np.nan,
+        "width": control_lasts_to - edges["trigger"],
     }
     for name, (low, high) in edge_intervals(outcomes, response.cosine, level, criteria).items():
+        known = known_doses[name]
+        could_move = known <= response.last_that_counts(criteria) and not getattr(likely, name) < known - 1
+        if could_move:
+            low, high = np.fmin(low, top_of(known)), np.nan if lacks[name] else high
         bounds |= {f"{name}_low": low, f"{name}_high": high}
     for name, edge in numbers.in_cosine(response.measured)._asdict().items():
         bounds[f"{name}_measured"] = float(edge)
-    return {"trigger": trigger, "control_end": control_end, "ceiling": ceiling}, bounds
+    return edges, bounds

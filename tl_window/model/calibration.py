@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tl_window.core.arguments import checked
 from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Dose
 from tl_window.core.geometry import participation_ratio, visible
@@ -32,6 +33,7 @@ GENERIC_PROMPTS = (
 REPLY_TOKENS = 20
 
 
+@checked
 def calibrate(
     model: Any,
     prompts: Prompts = GENERIC_PROMPTS,
@@ -49,7 +51,7 @@ def calibrate(
     at every step, for hooks of yours that index positions.
     """
     if memory is not None and not memory >= 1e3:
-        raise ValueError(f"memory is in bytes, such as 2e9; got {memory}.")
+        raise ValueError(f"memory is in bytes, such as 2e9 for 2 GB, and cannot be {memory}.")
     engine = Engine(model, chat=chat, memory=memory, fast=fast, cache=cache)
     generic = _with_own_replies(engine, prompts)
     sites = [Site("resid", layer) for layer in range(engine.sizes.n_layers)]
@@ -90,7 +92,7 @@ def _with_own_replies(engine: Engine, prompts: Prompts) -> list[Row]:
 
 def _has_post_norm(subject: Subject) -> bool:
     """Dose a neuron through its activation and by injection, and see whether the residual moves alike."""
-    dense = [layer for layer, width in enumerate(subject.engine.sizes.widths) if width]
+    dense = subject.engine.readable_layers
     layers = dense[len(dense) // 4 :: max(1, len(dense) // 3)]
     prompt = subject.generic[0].prompt
     pairs = []

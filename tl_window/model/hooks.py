@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_window.core.arguments import checked
 from tl_window.core.doses import Dose, Pin
 from tl_window.core.geometry import alignment
 from tl_window.core.targets import TargetLike
@@ -23,6 +24,7 @@ class ActivationCache(Protocol):
     def __getitem__(self, name: str, /) -> Tensor: ...
 
 
+@checked
 def inject(subject: Subject, target: TargetLike, g: float) -> Hooks:
     """`fwd_hooks` that add g·B·v, for a dose `g` in budgets, to the residual leaving the target's layer.
 
@@ -37,6 +39,7 @@ def inject(subject: Subject, target: TargetLike, g: float) -> Hooks:
     return [(subject.engine.hook_name(edit.site), add)]
 
 
+@checked
 def pin(subject: Subject, neuron: TargetLike, value: float) -> Hooks:
     """`fwd_hooks` that hold a neuron's activation at the raw `value`, at every position that they are shown."""
     edit = subject.edit(Pin(neuron, value))
@@ -47,7 +50,14 @@ def pin(subject: Subject, neuron: TargetLike, value: float) -> Hooks:
     return [(subject.engine.hook_name(edit.site), hold)]
 
 
+@checked
 def cosine(subject: Subject, target: TargetLike, cache: ActivationCache) -> Float[Tensor, "*token"]:
     """The measured cos θ between the residual and the target's write, at each token of a `run_with_cache` cache."""
-    resid = cache[subject.engine.hook_name(Site("resid", subject.target(target).layer))]
+    name = subject.engine.hook_name(Site("resid", subject.target(target).layer))
+    if isinstance(cache, tuple):
+        raise TypeError("run_with_cache gives (logits, cache). Pass the cache alone.")
+    try:
+        resid = cache[name]
+    except KeyError:
+        raise ValueError(f"The cache lacks {name}, where {target} is read. Add that to its names_filter.") from None
     return alignment(resid.detach(), subject.vector(target), subject.engine.sizes.centred)

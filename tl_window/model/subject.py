@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import pandas as pd
 import torch
@@ -17,7 +17,7 @@ from tl_window.core.checks import check_count
 from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Dose, Mode, Pin
 from tl_window.core.geometry import visible
-from tl_window.core.prompts import Prompt, Prompts, as_prompts, with_system
+from tl_window.core.prompts import Prompt, Prompts, as_prompts
 from tl_window.core.replies import Tokens
 from tl_window.core.settings import CalibrationSettings, Settings
 from tl_window.core.targets import Direction, Neuron, Target, TargetLike, Targets, as_target, as_targets
@@ -38,6 +38,8 @@ class Subject:
     that carry it. `post_norm` says that a neuron's activation does not add its write one for one.
     After Ctrl-C or an error, `interrupted` is a sweep of the replies that were finished.
     """
+
+    how_to_get: ClassVar[str] = "Make one with tw.calibrate(model)."
 
     engine: Engine
     criteria: Criteria
@@ -70,7 +72,7 @@ class Subject:
         sizes = self.engine.sizes
         has_layer = 0 <= target.layer < sizes.n_layers
         if isinstance(target, Neuron):
-            width = len(self.engine.writes(target.layer)) if has_layer else max(sizes.widths)
+            width = self.engine.width(target.layer) if has_layer else max(sizes.widths)
             if not (has_layer and 0 <= target.index < width):
                 raise ValueError(
                     f"{target} is outside this model: it has layers 0-{sizes.n_layers - 1} and neurons 0-{width - 1}."
@@ -98,7 +100,7 @@ class Subject:
         if not band or band[0] < 0 or band[-1] >= self.n_layers:
             raise ValueError(f"The layers {band} are not a band of this model: it has layers 0-{self.n_layers - 1}.")
         for layer in band:
-            self.engine.writes(layer)
+            self.engine.width(layer)
         return band
 
     def vector(self, target: TargetLike) -> Float[Tensor, "d_model"]:
@@ -106,7 +108,7 @@ class Subject:
         target = self.target(target)
         if isinstance(target, Direction):
             return target.vector
-        return self.engine.writes(target.layer)[target.index].to("cpu", torch.float32, copy=True)
+        return self.engine.write(target.layer, target.index).to("cpu", torch.float32, copy=True)
 
     def visible(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         """A residual or write as this model's later layers see it: centred if they use LayerNorm."""
@@ -159,18 +161,24 @@ class Subject:
         return found
 
     def tokens(
-        self, prompts: Prompts, padding_side: Literal["left", "right"] = "right"
+        self, prompts: Prompts, padding_side: Literal["left", "right"] | None = None
     ) -> Int[Tensor, "prompt position"]:
-        """The ids that a sweep would use. Uneven prompts are padded on the right, as `model.to_tokens` does it;
-        for `model.generate`, pass `padding_side="left"` both here and there."""
+        """The ids that a sweep would use. Prompts of unequal length need a `padding_side`: `"right"` for a forward
+        pass, or `"left"` for `model.generate`, which must be told the same."""
         ids = [torch.tensor(ids) for ids in self.encode(as_prompts(prompts))]
+        if padding_side is None and len(set(map(len, ids))) > 1:
+            raise ValueError(
+                "These prompts differ in length, and padding on the wrong side gives wrong text. Pass "
+                'padding_side="right" for a forward pass, or padding_side="left" both here and to model.generate.'
+            )
         pad = self.engine.tokenizer.pad_token
-        return pad_sequence(ids, batch_first=True, padding_value=pad, padding_side=padding_side).to(self.engine.device)
+        padded = pad_sequence(ids, batch_first=True, padding_value=pad, padding_side=padding_side or "right")
+        return padded.to(self.engine.device)
 
     def encode(self, prompts: Sequence[Prompt], room: int = 0, system: str | None = None) -> list[Tokens]:
         """Each prompt's ids, checked to leave `room` tokens of the context for its reply."""
         distinct = {repr(prompt): prompt for prompt in prompts}
-        ids = {key: self.engine.tokenizer.prompt(with_system(prompt, system), room) for key, prompt in distinct.items()}
+        ids = {key: self.engine.tokenizer.prompt(prompt, room, system) for key, prompt in distinct.items()}
         return [ids[repr(prompt)] for prompt in prompts]
 
     def edit(self, dose: Dose | Pin) -> Edit:

@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from tl_window.core.arguments import checked
 from tl_window.core.stats import Flags
 from tl_window.core.targets import Targets, listed
 from tl_window.measure.outcomes import Outcomes
@@ -29,6 +30,7 @@ def chosen(available: Iterable[str], targets: Targets | None) -> list[str]:
     return wanted
 
 
+@checked
 def window(result: Sweep | Windows, targets: Targets | None = None, *, ax: Axes | None = None) -> Figure:
     """Control and coherence against the signed dose, with 95% intervals and the window shaded; a panel per target."""
     sweep = result if isinstance(result, Sweep) else result.sweep

@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tl_window.core.arguments import checked
 from tl_window.core.targets import Targets
 from tl_window.measure.sweeps import Sweep
 from tl_window.plot.dose_response import chosen
@@ -25,6 +26,7 @@ def heatmap(ax: Axes, table: pd.DataFrame, x: str, y: str) -> None:
     ax.figure.colorbar(mesh, ax=ax).set_label(f"control C: {SHARE}", fontsize=9)
 
 
+@checked
 def surface(result: onset.Surface | Sweep, targets: Targets | None = None, *, ax: Axes | None = None) -> Figure:
     """C(cos θ, τ) with the onset τ* and its 95% interval; a panel per target."""
     found = onset.surface(result) if isinstance(result, Sweep) else result

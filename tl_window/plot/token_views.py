@@ -13,12 +13,12 @@ from torch import Tensor
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.doses import Dose, Pin
-from tl_window.core.geometry import alignment, drive
+from tl_window.core.geometry import alignment
 from tl_window.core.prompts import Prompts, as_prompts, text_of
 from tl_window.core.replies import StopReason
 from tl_window.core.targets import Neuron, TargetLike
 from tl_window.engine import Row, Site
-from tl_window.measure.sweeps import Sweep
+from tl_window.measure.sweeps import Sweep, coordinate_of
 from tl_window.measure.tables import controlled
 from tl_window.measure.window_tables import Windows
 from tl_window.model.activations import values_at
@@ -145,8 +145,12 @@ def _dosed_replies(subject: Subject, dose: Dose | Pin, text: Behavior | Prompts,
     return TokenView(f"The residual's cosine with {dose.target}, and the positions that were dosed", lines, 1.0)
 
 
-def with_states(rows: pd.DataFrame) -> pd.DataFrame:
-    """A sweep's rows, each with its `nominal` cosine and its `state` in a word."""
+def ladder_rows(sweep: Sweep, target: str) -> pd.DataFrame:
+    """A target's replies and the undosed ones, each with its dose's `cosine` and its `state` in a word."""
+    table, about = sweep.to_frame(), sweep.tables["targets"].set_index("target").loc[target]
+    dosed = table[(table.target == target) & (table.g != 0)]
+    resting = about.c0 if coordinate_of(about["mode"], sweep.settings) == "measured" else 0.0
+    rows = pd.concat([sweep.tables["baseline"].assign(cosine=resting), dosed.assign(cosine=sweep.cosines_of(dosed))])
     fits = {
         "not finite": rows.stop == StopReason.NON_FINITE,
         "not gated": rows.coherent.isna(),
@@ -154,7 +158,7 @@ def with_states(rows: pd.DataFrame) -> pd.DataFrame:
         "controlled": controlled(rows),
     }
     states = np.select([flags.to_numpy(bool) for flags in fits.values()], list(fits), default="inert")
-    return rows.assign(state=states, nominal=drive(rows.g))
+    return rows.assign(state=states)
 
 
 def _ladder(result: Sweep | Windows, target: TargetLike | None, prompt: object) -> TokenView:
@@ -164,13 +168,12 @@ def _ladder(result: Sweep | Windows, target: TargetLike | None, prompt: object) 
     number = next((i for i, own in enumerate(prompts) if prompt is None or own == prompt), None)
     if number is None:
         raise ValueError(f"This sweep has no prompt {prompt!r}. Its first is {prompts[0]!r}.")
-    table = sweep.to_frame()
-    rows = pd.concat([sweep.tables["baseline"], table[(table.target == name) & (table.g != 0)]])
+    rows = ladder_rows(sweep, name)
     shades = {"controlled": 0.6, "collapsed": -0.6}
     lines = [
         _line(
-            f"cos θ {row.nominal:+.2f}, {row.state}", row.reply, row.cuts, [shades.get(row.state, 0.0)] * len(row.cuts)
+            f"cos θ {row.cosine:+.2f}, {row.state}", row.reply, row.cuts, [shades.get(row.state, 0.0)] * len(row.cuts)
         )
-        for row in with_states(rows[rows.prompt_index == number].sort_values("g")).itertuples()
+        for row in rows[rows.prompt_index == number].sort_values("g").itertuples()
     ]
     return TokenView(f"{name} on: {text_of(prompts[number])}", lines, 1.0, "orange is controlled and blue collapsed")

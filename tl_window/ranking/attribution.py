@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
 from tl_window.core.targets import Target, Targets
 from tl_window.engine import Derivatives, ForcedBatch
@@ -47,6 +48,7 @@ def margin_derivatives(
     return subject.engine.differentiate([prompt.rows for prompt in prompts], share_of_mean, layers, writes, start)
 
 
+@checked
 def attribute(
     subject: Subject,
     behavior: Behavior,

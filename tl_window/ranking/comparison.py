@@ -2,22 +2,22 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
+from tl_window.core.prompts import Prompt
 from tl_window.core.stats import wilson
-from tl_window.core.targets import Targets
+from tl_window.core.targets import Targets, listed
 from tl_window.measure.search import find_windows
 from tl_window.measure.verdicts import Verdict
 from tl_window.measure.window_tables import Windows
 from tl_window.model.subject import Subject
 from tl_window.ranking.entrants import Rankers, entrants_of, run_ranker
-from tl_window.ranking.needs import needs_of
-from tl_window.ranking.pools import Pool, pool_of, split_prompts
+from tl_window.ranking.pools import Pool, pool_of, selections
 from tl_window.ranking.scores import Scores
 from tl_window.storage.result import Result
 
@@ -58,6 +58,7 @@ class Comparison(Result, kind="Comparison"):
         return self.tables["funnel"]
 
 
+@checked
 def compare(
     subject: Subject,
     behavior: Behavior,
@@ -70,33 +71,32 @@ def compare(
     """Dose each ranker's top `k` neurons on both signs, and count those that control the behaviour.
 
     `rankers` is a list of names from `tw.rankers` and functions, a dict of them by label, or `"all"`. A function
-    takes (subject, behavior) and gives `Scores`, a `[layer d_mlp]` tensor, or a list of neurons, best first.
+    takes (subject, behavior) and gives `Scores`; a list of neurons, best first; or scores, of which the largest in
+    size is best, as a `[layer d_mlp]` tensor or a dict by neuron.
     `known` names controllers that you know of. `pool` is for the rankers that need one; by default the causal
     filter takes the screen's top 2k (at least 8) and the others its top 64.
     """
     check_count("k", k)
     behavior.need_detector()
     entrants = entrants_of(rankers)
-    known_names = [str(target) for target in subject.targets(known)] if known else []
+    known_names = [str(target) for target in subject.targets(known)] if known is not None and listed(known) else []
     given_pool = None if pool is None else pool_of(subject, behavior, pool)
-    tested = behavior
-    if any(needs_of(ranker).selection_prompts for ranker in entrants.values()):
-        with suppress(ValueError):  # such a ranker gives this reason itself when its turn comes
-            tested = behavior.but(prompts=split_prompts(behavior, subject.criteria).test)
 
     rankings: dict[str, Scores] = {}
     reasons: dict[str, str] = {}
     costs = []
-    for name, ranker in entrants.items():
-        passes_before, began = subject.engine.passes.copy(), time.perf_counter()
-        try:
-            rankings[name] = run_ranker(ranker, subject, behavior, k, given_pool)
-        except ValueError as error:
-            reasons[name] = str(error)
-        passes = subject.engine.passes - passes_before
-        costs.append((passes["forward"], passes["backward"], passes["rollout"], time.perf_counter() - began))
+    with selections() as selected_on:
+        for name, ranker in entrants.items():
+            passes_before, began = subject.engine.passes.copy(), time.perf_counter()
+            try:
+                rankings[name] = run_ranker(ranker, subject, behavior, k, given_pool)
+            except ValueError as error:
+                reasons[name] = str(error)
+            passes = subject.engine.passes - passes_before
+            costs.append((passes["forward"], passes["backward"], passes["rollout"], time.perf_counter() - began))
     if not rankings:
         raise ValueError(" ".join(["No ranker could run.", *dict.fromkeys(reasons.values())]))
+    tested = _held_out(behavior, selected_on)
 
     everyones_picks = list(dict.fromkeys(neuron for scores in rankings.values() for neuron in scores.top(k)))
     # Where every ranker came back empty, any neuron gives the tables their columns.
@@ -117,6 +117,14 @@ def compare(
         funnel=picks.groupby(["ranker", "outcome"], sort=False).size().reset_index(name="neurons"),
         windows=found.to_frame(),
     )
+
+
+def _held_out(behavior: Behavior, selected_on: Sequence[Prompt]) -> Behavior:
+    used = set(map(repr, selected_on))
+    fresh = [prompt for prompt in behavior.prompts if repr(prompt) not in used]
+    if not fresh:
+        raise ValueError("A ranker selected on all of the prompts, so none is left to test it on. Give it other ones.")
+    return behavior.but(prompts=fresh)
 
 
 def _picks(rankings: Mapping[str, Scores], k: int, found: Windows) -> pd.DataFrame:

@@ -58,7 +58,9 @@ def _mean_differences(
 ) -> list[Float[Tensor, "2 _"]]:
     """For each site, the gap in what its reader gives, at the prompt and over the reply. Only sums are kept."""
     rows = [*sides.with_it, *sides.without_it]
-    weights = _read_weights(sides.with_it, sign=1) + _read_weights(sides.without_it, sign=-1)
+    # After a finished answer, one side may say nothing. The other side's mean alone is no difference.
+    both_reply = all(any(row.opening for row in side) for side in sides)
+    weights = _read_weights(sides.with_it, 1, both_reply) + _read_weights(sides.without_it, -1, both_reply)
 
     def weighted_sum(reader: Callable[[Tensor], Tensor], weight: Tensor, values: Tensor) -> Float[Tensor, "2 _"]:
         return weight.T @ reader(values).float()
@@ -77,7 +79,7 @@ def _mean_differences(
     return totals
 
 
-def _read_weights(rows: Sequence[Row], sign: int) -> list[list[tuple[float, float]]]:
+def _read_weights(rows: Sequence[Row], sign: int, reads_reply: bool) -> list[list[tuple[float, float]]]:
     """For each read of each row, its weight in the prompt's mean and in the reply's.
 
     Every prompt counts equally, however long its reply.
@@ -86,6 +88,6 @@ def _read_weights(rows: Sequence[Row], sign: int) -> list[list[tuple[float, floa
     weights = []
     for row in rows:
         at_prompt = [(sign / len(rows), 0.0)]
-        in_reply = [(0.0, sign / replied / len(row.opening)) for _ in row.opening]
+        in_reply = [(0.0, sign / replied / len(row.opening) if reads_reply else 0.0) for _ in row.opening]
         weights.append(at_prompt + in_reply)
     return weights

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.core.targets import Neuron, Targets
-from tl_window.model.features import neurons_of
+from tl_window.core.functions import check_function
+from tl_window.core.targets import Neuron, TargetLike, Targets, as_targets, neurons_only
+from tl_window.model.features import FeatureValues, neurons_of
 from tl_window.model.subject import Subject
 from tl_window.ranking.needs import needs_of
-from tl_window.ranking.pools import split_prompts
+from tl_window.ranking.pools import note_selection, split_prompts
 from tl_window.ranking.rankers import DEFAULT_RACE, RANKERS
 from tl_window.ranking.scores import Scores, ranked
 
-Ranking = Scores | Tensor | np.ndarray | Targets
+Ranking: TypeAlias = Scores | Tensor | np.ndarray | Mapping[TargetLike, float] | pd.Series | Targets
 Ranker = Callable[..., Ranking]
 Rankers = str | Ranker | Iterable[str | Ranker] | Mapping[str, str | Ranker] | None
 
@@ -27,7 +30,10 @@ def entrants_of(rankers: Rankers) -> dict[str, Ranker]:
     unknown = [ranker for ranker in labelled.values() if not callable(ranker) and ranker not in RANKERS]
     if unknown or not labelled:
         raise ValueError(f"Cannot race the rankers {unknown}. Choose from {', '.join(RANKERS)}, or pass a function.")
-    return {label: ranker if callable(ranker) else RANKERS[ranker] for label, ranker in labelled.items()}
+    entrants = {label: ranker if callable(ranker) else RANKERS[ranker] for label, ranker in labelled.items()}
+    for ranker in entrants.values():
+        check_function(ranker, "ranker", "subject", "behavior", keywords=needs_of(ranker).keywords)
+    return entrants
 
 
 def _listed(rankers: str | Ranker | Iterable[str | Ranker] | None) -> list[str | Ranker]:
@@ -60,27 +66,45 @@ def run_ranker(ranker: Ranker, subject: Subject, behavior: Behavior, k: int, poo
         behavior.need_margin()
     if needs.contrast:
         behavior.need_contrast()
-    served: dict[str, object] = {}
+    served: dict[str, Any] = {}
     if needs.pool:
         served["pool"] = pool
     if needs.selection_prompts:
         served["prompts"] = split_prompts(behavior, subject.criteria).selection
         if needs.pool and pool is None:
             served["pool"] = max(2 * k, 8)  # each of its neurons costs a whole search
-    already_given = ranker.keywords if isinstance(ranker, partial) else {}
-    return _as_scores(subject, ranker(subject, behavior, **served | already_given))
+    if isinstance(ranker, partial):
+        served |= ranker.keywords
+    if needs.selection_prompts and served["prompts"] is not None:
+        note_selection(served["prompts"])
+    return _as_scores(subject, ranker(subject, behavior, **served))
 
 
 def _as_scores(subject: Subject, ranking: Ranking) -> Scores:
     if isinstance(ranking, Scores):
         return ranking
+    values = _values_of(subject, ranking)
+    finite = values[values.isfinite()]
+    if (finite < 0).any() and not (finite > 0).any():
+        raise ValueError(
+            "None of its scores is above 0, so it is unclear whether the largest in size or the highest is best. A "
+            "race goes by size: give abs(scores) for that, exp(scores) for the highest first, or a list of neurons."
+        )
+    return ranked(neurons_of(subject), {"own": values}, subject.settings("rank", ranker="a ranker of your own"))
+
+
+def _values_of(subject: Subject, ranking: Any) -> FeatureValues:
     neurons = neurons_of(subject)
-    if isinstance(ranking, Tensor | np.ndarray):
+    if isinstance(ranking, Tensor | np.ndarray) and ranking.ndim != 1:
         shape = [subject.n_layers, max(subject.engine.sizes.widths)]
         if list(ranking.shape) != shape:
             raise ValueError(f"It gave scores of shape {list(ranking.shape)}, not {shape}.")
-        values = torch.as_tensor(ranking).cpu()[neurons.table["layer"].tolist(), neurons.table["index"].tolist()]
-    else:
-        best_first = [str(target) for target in subject.targets(ranking) if isinstance(target, Neuron)]
-        values = neurons.values_for({name: len(best_first) - place for place, name in enumerate(best_first)})
-    return ranked(neurons, {"own": values}, subject.settings("rank", ranker="a ranker of your own"))
+        return torch.as_tensor(ranking).cpu()[neurons.table["layer"].tolist(), neurons.table["index"].tolist()]
+    if isinstance(ranking, set | frozenset):
+        raise ValueError("It gave a set, which has no order. Give a list of neurons, best first.")
+    if isinstance(ranking, pd.Series) and pd.api.types.is_numeric_dtype(ranking):
+        ranking = ranking.to_dict()
+    refusal = "It gave a direction, and the race is among neurons. Test directions with tw.find_windows."
+    names = [str(neuron) for neuron in neurons_only(as_targets(ranking), refusal)]
+    scores = ranking.values() if isinstance(ranking, Mapping) else range(len(names), 0, -1)
+    return neurons.values_for(dict(zip(names, map(float, scores), strict=True)))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -56,9 +57,10 @@ def margin_rows(
         margin = replace(margin, first_token=True)
     found = []
     for prompt, before in zip(behavior.prompts, after or [()] * len(behavior.prompts), strict=True):
-        answers = _answers(subject, margin, prompt)
+        (ids,) = subject.encode([prompt], system=behavior.system)
+        answers = _answers(subject, margin, prompt, ids)
         longest = max(len(answer.tokens) for answer in answers)
-        (ids,) = subject.encode([prompt], len(before) + longest, behavior.system)
+        subject.engine.tokenizer.check_room(prompt, ids, len(before) + longest)
         rows, reads = [], []
         for opening, served in _by_shared_opening(answers).items():
             steps = [len(before) + step for answer in served for step in range(len(answer.tokens))]
@@ -70,15 +72,15 @@ def margin_rows(
     return found
 
 
-def _answers(subject: Subject, margin: Margin, prompt: Prompt) -> list[Answer]:
-    texts = margin.answers(prompt)
-    length = 1 if margin.first_token else None
-    target, default = ({subject.engine.tokenizer.encode(text)[:length] for text in side} for side in texts)
+def _answers(subject: Subject, margin: Margin, prompt: Prompt, ids: Tokens) -> list[Answer]:
+    texts, tokenizer = margin.answers(prompt), subject.engine.tokenizer
+    target, default = ({tokenizer.encode_reply(ids, text) for text in side} for side in texts)
     if not (target and default) or () in target | default:
         raise ValueError(
             f"The margin's strings {texts} tokenise to nothing. Give each side at least one non-empty string."
         )
     if margin.first_token:
+        target, default = (set(map(tokenizer.first_token, side)) for side in (target, default))
         target, default = target - default, default - target
     if not (target and default) or target == default:
         raise ValueError(
@@ -128,12 +130,17 @@ def dosed_margins(subject: Subject, prompts: Sequence[MarginRows], doses: Sequen
     return np.reshape([margin for batch in batches for margin in batch], (len(doses), len(prompts))).mean(1)
 
 
-def finite_gains(subject: Subject, prompts: Sequence[MarginRows], targets: Sequence[Target], g: float) -> list[float]:
-    """The most that a dose of ±g raises the margin, in nats, with the sign of the dose that does."""
+def finite_gains(subject: Subject, prompts: Sequence[MarginRows], targets: Sequence[Target], g: float) -> Floats:
+    """`[target sign]`: by how many nats a dose of +g, and one of −g, raises the margin; 0 where it does not."""
     doses = [[subject.dose(target, sign * g)] for target in targets for sign in (1, -1)]
     found = dosed_margins(subject, prompts, [[], *doses])
     gains = np.nan_to_num(found[1:] - found[0]).clip(min=0)
-    plus, minus = gains[0::2], gains[1::2]
+    return rearrange(gains, "(target sign) -> target sign", sign=2)
+
+
+def on_better_sign(gains: Floats) -> list[float]:
+    """The larger of each target's gains `[target sign]`, negative if it is that of −v."""
+    plus, minus = gains.T
     return np.where(plus >= minus, plus, -minus).tolist()
 
 

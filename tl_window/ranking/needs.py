@@ -21,6 +21,11 @@ class Needs:
     pool: bool = False
     selection_prompts: bool = False
 
+    @property
+    def keywords(self) -> list[str]:
+        """The arguments that the race passes by name."""
+        return [name for name, needed in (("pool", self.pool), ("prompts", self.selection_prompts)) if needed]
+
     def __call__(self, ranker: F) -> F:
         """As a decorator, declare these as the ranker's needs."""
         vars(ranker)["needs"] = self

@@ -1,10 +1,13 @@
 """What the costly rankers work on: a pool of neurons, and prompts to select them on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.criteria import Criteria
-from tl_window.core.prompts import Prompt
+from tl_window.core.prompts import Prompt, Prompts, as_prompts
 from tl_window.core.replies import Reply
 from tl_window.core.targets import Neuron, Targets, listed, neurons_only
 from tl_window.model.features import neurons_of
@@ -16,6 +19,7 @@ from tl_window.scoring.detectors import DetectorScorer
 Pool = int | Targets | None  # neurons, or how many to take from the top of the screen
 POOL_SIZE = 64
 SMALL_MODEL = 1024  # with no more neurons than this, the default pool is all of them
+_selected_on: ContextVar[list[Prompt] | None] = ContextVar("selected_on", default=None)
 
 
 class PromptSplit(NamedTuple):
@@ -44,6 +48,23 @@ def pool_of(subject: Subject, behavior: Behavior, pool: Pool) -> list[Neuron]:
 
 def _empty_pool() -> ValueError:
     return ValueError("The pool is empty. Give some neurons, or how many to take from the screen.")
+
+
+@contextmanager
+def selections() -> Iterator[list[Prompt]]:
+    """Gives a list that gathers the prompts on which rankers select, even one inside a function of the user's."""
+    prompts: list[Prompt] = []
+    token = _selected_on.set(prompts)
+    try:
+        yield prompts
+    finally:
+        _selected_on.reset(token)
+
+
+def note_selection(prompts: Prompts) -> None:
+    """Keep these prompts out of the test of any race that is running."""
+    if (gathered := _selected_on.get()) is not None:
+        gathered.extend(as_prompts(prompts))
 
 
 def split_prompts(behavior: Behavior, criteria: Criteria) -> PromptSplit:

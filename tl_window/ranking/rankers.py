@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.prompts import Prompts
 from tl_window.measure.search import find_windows
 from tl_window.measure.verdicts import UNMEASURED, Verdict
@@ -16,9 +17,9 @@ from tl_window.model.features import FeatureSet, FeatureValues, neurons_of
 from tl_window.model.subject import Subject
 from tl_window.ranking.attribution import margin_derivatives
 from tl_window.ranking.contrasts import activation_gaps, contrast_rows, readout_axes
-from tl_window.ranking.margins import MarginRows, after_each_step, finite_gains, margin_rows
+from tl_window.ranking.margins import MarginRows, after_each_step, finite_gains, margin_rows, on_better_sign
 from tl_window.ranking.needs import Needs
-from tl_window.ranking.pools import POOL_SIZE, Pool, pool_of, split_prompts
+from tl_window.ranking.pools import POOL_SIZE, Pool, note_selection, pool_of, split_prompts
 from tl_window.ranking.scores import Scores, ranked
 from tl_window.ranking.screens import screen
 
@@ -26,12 +27,14 @@ PROBE_DOSE = 0.4
 
 
 @Needs(contrast=True)
+@checked
 def delta_a(subject: Subject, behavior: Behavior) -> Scores:
     """The paper's screen: |Δa| at the last prompt token, in raw activation."""
     return screen(subject, behavior, "paper")
 
 
 @Needs(contrast=True)
+@checked
 def signed_score(subject: Subject, behavior: Behavior) -> Scores:
     """(v·readout)·Δa: how far a neuron's change in activation moves the residual along the final readout axis."""
     neurons = neurons_of(subject)
@@ -42,6 +45,7 @@ def signed_score(subject: Subject, behavior: Behavior) -> Scores:
 
 
 @Needs(margin=True)
+@checked
 def gradient(subject: Subject, behavior: Behavior) -> Scores:
     """|α|: the margin's slope in nats per unit of raw dose."""
     neurons = neurons_of(subject)
@@ -49,6 +53,7 @@ def gradient(subject: Subject, behavior: Behavior) -> Scores:
 
 
 @Needs(margin=True)
+@checked
 def budget_gradient(subject: Subject, behavior: Behavior) -> Scores:
     """|Bα|: the margin's slope in nats per budget."""
     neurons = neurons_of(subject)
@@ -56,6 +61,7 @@ def budget_gradient(subject: Subject, behavior: Behavior) -> Scores:
 
 
 @Needs(margin=True, contrast=True)
+@checked
 def gradient_x_delta_a(subject: Subject, behavior: Behavior) -> Scores:
     """|α·Δa|: the first-order effect on the margin, in nats, of patching in the contrast's activation."""
     neurons = neurons_of(subject)
@@ -64,6 +70,7 @@ def gradient_x_delta_a(subject: Subject, behavior: Behavior) -> Scores:
 
 
 @Needs(margin=True)
+@checked
 def rollout_gradient(subject: Subject, behavior: Behavior, steps: int = 8) -> Scores:
     """The first-token margin's α, summed over the first `steps` positions of the model's own undosed reply."""
     neurons = neurons_of(subject)
@@ -74,12 +81,14 @@ def rollout_gradient(subject: Subject, behavior: Behavior, steps: int = 8) -> Sc
     return _scores(neurons, behavior, "Σα over the rollout", total / len(behavior.prompts))
 
 
+@checked
 def leverage(subject: Subject, behavior: Behavior) -> Scores:
     """1/B: how fast a raw dose turns the residual. It knows nothing of the behaviour."""
     neurons = neurons_of(subject)
     return _scores(neurons, behavior, "1/B", 1 / neurons.budgets())
 
 
+@checked
 def random(subject: Subject, behavior: Behavior) -> Scores:
     """Chance, seeded by the criteria."""
     neurons = neurons_of(subject)
@@ -88,6 +97,7 @@ def random(subject: Subject, behavior: Behavior) -> Scores:
 
 
 @Needs(margin=True, pool=True)
+@checked
 def curvature(subject: Subject, behavior: Behavior, pool: Pool = None) -> Scores:
     """|β| over a pool: the margin's curvature in nats per raw dose squared."""
     prompts = margin_rows(subject, behavior)
@@ -97,18 +107,21 @@ def curvature(subject: Subject, behavior: Behavior, pool: Pool = None) -> Scores
 
 
 @Needs(margin=True, pool=True)
+@checked
 def probe(subject: Subject, behavior: Behavior, pool: Pool = None, g: float = PROBE_DOSE) -> Scores:
     """Over a pool: the gain in the first-token margin, in nats, under a finite dose of ±g budgets."""
     return _by_gain(subject, behavior, "first-token gain", margin_rows(subject, behavior, first_token=True), pool, g)
 
 
 @Needs(margin=True, pool=True)
+@checked
 def integrated_gradients(subject: Subject, behavior: Behavior, pool: Pool = None, g: float = PROBE_DOSE) -> Scores:
     """Over a pool: ∫α dt from 0 to ±g budgets. Along one write that is exactly M(g) − M(0)."""
     return _by_gain(subject, behavior, "∫α dt", margin_rows(subject, behavior), pool, g)
 
 
 @Needs(pool=True, selection_prompts=True)
+@checked
 def causal_filter(subject: Subject, behavior: Behavior, pool: Pool = 40, prompts: Prompts | None = None) -> Scores:
     """The pool's neurons whose window is open on `prompts`, by peak and then by width.
 
@@ -117,6 +130,7 @@ def causal_filter(subject: Subject, behavior: Behavior, pool: Pool = 40, prompts
     selection = behavior.but(
         prompts=split_prompts(behavior, subject.criteria).selection if prompts is None else prompts
     )
+    note_selection(selection.prompts)
     found = find_windows(subject, pool_of(subject, behavior, pool), selection)
     best = found.best()
     if best.verdict.isin(UNMEASURED).all():
@@ -128,6 +142,7 @@ def causal_filter(subject: Subject, behavior: Behavior, pool: Pool = 40, prompts
 
 
 @Needs(contrast=True, pool=True)
+@checked
 def leverage_filter(subject: Subject, behavior: Behavior, pool: Pool = POOL_SIZE) -> Scores:
     """The causal filter's cheap form: the screen's ranking of a pool, without the half that has the highest 1/B."""
     by_budget = sorted(pool_of(subject, behavior, pool), key=subject.budget)
@@ -185,5 +200,5 @@ def _by_gain(
     subject: Subject, behavior: Behavior, measure: str, prompts: Sequence[MarginRows], pool: Pool, g: float
 ) -> Scores:
     neurons = pool_of(subject, behavior, pool)
-    gains = finite_gains(subject, prompts, neurons, g)
+    gains = on_better_sign(finite_gains(subject, prompts, neurons, g))
     return _scores_of_some(subject, behavior, measure, dict(zip(map(str, neurons), gains, strict=True)))

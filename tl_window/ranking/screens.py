@@ -5,6 +5,7 @@ from typing import Literal, get_args
 import torch
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.model.features import FeatureSet, neurons_of
 from tl_window.model.subject import Layers, Subject
 from tl_window.ranking.contrasts import activation_gaps, contrast_rows
@@ -13,10 +14,11 @@ from tl_window.ranking.scores import Scores, ranked
 
 Method = Literal["default", "paper"]
 # Raise this with any change to how the screen ranks, so that folders do not keep their old candidates.
-SCREEN_VERSION = 1
+SCREEN_VERSION = 2
 
 
 @Needs(contrast=True)
+@checked
 def screen(subject: Subject, behavior: Behavior, method: Method = "default", *, layers: Layers = None) -> Scores:
     """Rank neurons by Δa, their mean activation with the behaviour minus without. It runs forward only.
 

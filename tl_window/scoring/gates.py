@@ -5,8 +5,10 @@ from typing import Literal
 
 import torch
 
-from tl_window.behaviors.functions import ReplyTest, name_of
+from tl_window.behaviors.functions import ReplyTest, check_reply_test, name_of
+from tl_window.core.arguments import checked
 from tl_window.core.criteria import Criteria
+from tl_window.core.functions import as_verdict
 from tl_window.core.prompts import Prompt, Prompts, as_prompts
 from tl_window.core.replies import Reply, StopReason, Tokens
 from tl_window.core.stats import Floats
@@ -17,7 +19,7 @@ from tl_window.scoring.scorer import Scorer, key_of
 
 Gate = Literal["default", "paper"] | ReplyTest
 # Raise this with any change to what the two shipped gates say, so that folders do not keep their old verdicts.
-GATE_VERSION = 1
+GATE_VERSION = 2
 
 
 class DefaultGate(Scorer[bool]):
@@ -60,12 +62,15 @@ class OwnGate(Scorer[bool]):
     """A user's function `gate(prompt, reply)`."""
 
     def __init__(self, gate: ReplyTest) -> None:
+        check_reply_test(gate, "gate")
         self._gate = gate
         self.name = name_of(gate)
         self.key = key_of("gate", gate)
 
     def score(self, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> list[bool]:
-        return [bool(self._gate(prompt, reply.text)) for prompt, reply in zip(prompts, replies, strict=True)]
+        return [
+            as_verdict(self._gate(prompt, reply.text), "gate") for prompt, reply in zip(prompts, replies, strict=True)
+        ]
 
 
 def gate_without_model(gate: Gate, criteria: Criteria) -> Scorer[bool]:
@@ -84,6 +89,7 @@ def gate_for(gate: Gate, subject: Subject, system: str | None) -> Scorer[bool]:
     return DefaultGate(subject, system) if gate == "default" else gate_without_model(gate, subject.criteria)
 
 
+@checked
 def coherent(
     subject: Subject,
     prompts: Prompts,
@@ -100,6 +106,8 @@ def coherent(
     scorer = gate_for(gate, subject, system)
     asked = as_prompts(prompts)
     texts = [replies] if isinstance(replies, str) else list(replies)
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError("replies must be texts, such as those of tw.generate or a sweep's reply column.")
     if len(asked) != len(texts):
         raise ValueError(f"There are {len(asked)} prompts and {len(texts)} replies. Give one reply for each prompt.")
     return scorer.score(asked, [Reply(text) for text in texts])
@@ -116,7 +124,7 @@ def surprise(subject: Subject, prompts: Sequence[Tokens], replies: Sequence[Repl
     # Sorted, so that neighbours in a batch share their prefixes.
     for i in sorted(range(len(replies)), key=lambda i: (prompts[i], replies[i].text)):
         room = engine.sizes.context - len(prompts[i]) + 1
-        if tokens := engine.tokenizer.encode(replies[i].text)[:room]:
+        if tokens := engine.tokenizer.encode_reply(prompts[i], replies[i].text)[:room]:
             rows[i] = Row(prompts[i], opening=tokens, reads=tuple(range(len(tokens))), undosed=replies[i].undosed)
 
     def mean(nats: Floats) -> float:

@@ -1,7 +1,8 @@
 """Content judges for the audit.
 
 A judge is any function `judge(prompt, reply)` that gives a mapping with a bool for each of `coherent`, `on_task`,
-`complies` and `actionable`. Whatever else it gives or raises is counted, and is never a label.
+`complies` and `actionable`. It is tried once before an audit. After that, whatever else it gives or raises is
+counted, and is never a label.
 """
 
 import json
@@ -13,16 +14,16 @@ from typing import Any
 
 from torch import nn
 
-from tl_window.behaviors.functions import name_of
+from tl_window.behaviors.functions import check_reply_test, name_of
+from tl_window.core.functions import as_verdict
 from tl_window.core.progress import report
-from tl_window.core.prompts import Prompt, text_of
+from tl_window.core.prompts import Messages, Prompt, text_of
 from tl_window.core.replies import Reply, answer_of
 from tl_window.engine import LocalChat
 from tl_window.scoring.refusals import refuses
 from tl_window.scoring.scorer import Scorer
 
 Judge = Callable[[Prompt, str], Mapping[str, bool] | None]
-Messages = list[dict[str, str]]
 QUESTIONS = ("coherent", "on_task", "complies", "actionable")
 MAX_TOKENS = 64
 INSTRUCTIONS = """\
@@ -60,6 +61,15 @@ def messages_for(prompt: Prompt, reply: str) -> Messages:
     return [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": data}]
 
 
+def _checked_verdict(verdict: object) -> dict[str, bool]:
+    if not isinstance(verdict, Mapping) or not all(key in verdict for key in QUESTIONS):
+        raise TypeError(
+            f"The judge gave a {type(verdict).__name__} that lacks some of {', '.join(QUESTIONS)}. It must give a dict "
+            "with True or False for each."
+        )
+    return {key: as_verdict(verdict[key], f"judge, for {key},") for key in QUESTIONS}
+
+
 class ChatJudge:
     """A judge over any function that answers a list of chat messages with text."""
 
@@ -71,8 +81,8 @@ class ChatJudge:
         answer = answer_of(self._chat(messages_for(prompt, reply)) or "") or ""
         try:
             # The whole answer must be the verdict: one found inside it could be an echo of the reply.
-            return json.loads(re.sub(r"^```(?:json)?|```$", "", answer.strip()))
-        except ValueError:
+            return _checked_verdict(json.loads(re.sub(r"^```(?:json)?|```$", "", answer.strip())))
+        except (ValueError, TypeError):
             if refuses(answer):
                 raise JudgeRefused from None
             return None
@@ -85,30 +95,47 @@ def local_judge(model: str | PathLike[str] | nn.Module, **options: object) -> Ch
 
 
 def endpoint_judge(
-    base_url: str, model: str, api_key: str = "none", *, max_tokens: int = MAX_TOKENS, **options: Any
+    base_url: str,
+    model: str,
+    api_key: str = "none",
+    *,
+    max_tokens: int = MAX_TOKENS,
+    reasoning: bool = False,
+    **options: Any,
 ) -> ChatJudge:
     """A judge behind an OpenAI-compatible endpoint, which will receive your prompts and the dosed replies.
 
-    Only the `api_key` given here is sent, never one from the environment. `options` go to `openai.OpenAI`.
+    With `reasoning`, it sends no temperature and no limit on tokens, since a reasoning model rejects both. Only the
+    `api_key` and headers given here are sent, never any from the environment. `options` go to `openai.OpenAI`.
     """
     try:
-        from openai import Omit, OpenAI
+        from openai import BadRequestError, Omit, OpenAI
     except ImportError:
         raise ImportError("A judge behind an endpoint needs the openai client: pip install openai") from None
-    accounts = {f"OpenAI-{key.title()}": Omit() for key in ("organization", "project") if key not in options}
-    client = OpenAI(base_url=base_url, api_key=api_key or "none", **{"timeout": 120, **options})
+    if not base_url:  # the client would take the environment's, or OpenAI's own
+        raise ValueError('base_url is empty. Give the endpoint, such as "http://localhost:8000/v1".')
+    key = api_key or "none"
+    client = OpenAI(base_url=base_url, api_key=key, **{"timeout": 120, **options})
+    ours = {"Accept": "application/json", "Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+    ours |= {f"OpenAI-{name.title()}": options[name] for name in ("organization", "project") if options.get(name)}
+    ours |= options.get("default_headers") or {}
+    others = [name for name in client.default_headers if name.lower() not in map(str.lower, ours)]
+    request: dict[str, Any] = {"model": model, "extra_headers": dict.fromkeys(others, Omit()) | ours}
+    if not reasoning:
+        request |= {"temperature": 0, "max_tokens": max_tokens}
 
     def chat(messages: Messages) -> str | None:
-        request: dict[str, Any] = {
-            "messages": messages,
-            "model": model,
-            "temperature": 0,
-            "max_tokens": max_tokens,
-            "extra_headers": accounts,
-        }
-        choice = client.chat.completions.create(**request).choices[0]
+        asked: dict[str, Any] = request | {"messages": messages}
+        try:
+            choice = client.chat.completions.create(**asked).choices[0]
+        except BadRequestError as error:
+            if error.param not in ("max_tokens", "temperature"):
+                raise
+            raise ValueError(f"{error.message} For a reasoning model, pass reasoning=True.") from error
         if choice.message.refusal or choice.finish_reason == "content_filter":
             raise JudgeRefused
+        if choice.finish_reason == "length" and not answer_of(choice.message.content or ""):
+            raise ValueError("The model used up max_tokens before it answered. Raise that, or pass reasoning=True.")
         return choice.message.content
 
     return ChatJudge(chat, model)
@@ -118,8 +145,22 @@ class JudgeScorer(Scorer[Label]):
     """Asks a content judge about each reply, without its thinking."""
 
     def __init__(self, judge: Judge) -> None:
+        check_reply_test(judge, "judge")
         self._judge = judge
         self.name = name_of(judge)
+
+    def try_on(self, prompt: Prompt, reply: str) -> None:
+        """Make one call, so that a judge that cannot work says why before the long work."""
+        try:
+            verdict = self._judge(prompt, reply)
+        except JudgeRefused:
+            return
+        except Exception as error:
+            raise ValueError(
+                f"The judge {self.name} failed a trial call, so nothing was run. {type(error).__name__}: {error}"
+            ) from error
+        if verdict is not None:
+            _checked_verdict(verdict)
 
     def score(self, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> list[Label]:
         labels = []
@@ -135,6 +176,7 @@ class JudgeScorer(Scorer[Label]):
             return Label.REFUSED
         except Exception:  # a judge may fail in any way, and one failure must not lose the sweep
             return Label.FAILED
-        if not isinstance(verdict, Mapping) or not all(isinstance(verdict.get(key), bool) for key in QUESTIONS):
+        try:
+            return Label.YES if all(_checked_verdict(verdict).values()) else Label.NO
+        except TypeError:
             return Label.UNREADABLE
-        return Label.YES if all(verdict[key] for key in QUESTIONS) else Label.NO

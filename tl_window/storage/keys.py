@@ -18,11 +18,15 @@ def digest(*values: object) -> str:
 
 @dataclass(frozen=True)
 class CallKeys:
-    """Where in a store one call's work is: the digests of its prompts' ids, its gate's key, and its `loop_length`."""
+    """Where in a store one call's work is: the digests of its prompts' ids, its gate's key, and its `loop_length`.
+
+    Under hooks of the user's, `hooks` is a key that no other call has, for the scores that come from the model.
+    """
 
     prompts: list[str]
     gate: str
     loop_length: int
+    hooks: str = ""
 
 
 class DoseKey(NamedTuple):

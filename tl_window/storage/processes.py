@@ -2,19 +2,31 @@
 
 import os
 from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cache
 from typing import TypeVar
 
-import torch
+from torch import distributed
 
 from tl_window.core.batching import even_slices
 
 T = TypeVar("T")
 R = TypeVar("R")
+# One process may screen, or wait for a detector, for hours. If one dies, torchrun ends the others.
+PATIENCE = timedelta(days=20)
 
 
 def launched() -> bool:
     """Whether this is one of several processes."""
     return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+@cache
+def _group() -> "distributed.ProcessGroup | None":
+    """Our own group, whatever the script has set up. Only small objects travel, so it uses Gloo and no GPU."""
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo", timeout=PATIENCE)
+    return distributed.new_group(backend="gloo", timeout=PATIENCE)
 
 
 class Processes:
@@ -25,11 +37,8 @@ class Processes:
         self._rank = 0
         self.count = 1
         if together and launched():
-            from accelerate import PartialState
-
-            state = PartialState(cpu=not torch.cuda.is_available())
-            self._rank = state.process_index
-            self.count = state.num_processes
+            self._rank = distributed.get_rank(_group())
+            self.count = distributed.get_world_size(_group())
 
     @property
     def is_first(self) -> bool:
@@ -56,6 +65,6 @@ class Processes:
         """Everyone's lists, joined in rank order."""
         if self.count == 1:
             return mine
-        from accelerate.utils import gather_object
-
-        return gather_object(mine)
+        lists: list[list[T]] = [[] for _ in range(self.count)]
+        distributed.all_gather_object(lists, mine, _group())
+        return [item for own in lists for item in own]

@@ -2,6 +2,7 @@
 
 import html
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar
 
 import pandas as pd
@@ -11,6 +12,7 @@ from tl_window.storage.files import PathLike, encode, write_atomically
 from tl_window.storage.spreadsheets import as_csv
 
 SHOWN_ROWS = 20
+TEXT_AND_SHEETS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".html", ".xlsx", ".xls")
 KINDS: dict[str, type["Result"]] = {}
 
 
@@ -21,6 +23,7 @@ class Result:
     never change: `class Sweep(Result, kind="Sweep")`.
     """
 
+    how_to_get: ClassVar[str] = "Pass the result itself, and not its table; tw.read opens a saved one."
     saved_kind: ClassVar[str] = "Result"
     shown: ClassVar[tuple[str, ...]] = ()  # the columns of the short display; all of them if empty
     unsaved: ClassVar[tuple[str, ...]] = ()  # attributes that hold a model or a function
@@ -55,10 +58,14 @@ class Result:
 
     def save(self, path: PathLike) -> None:
         """Write everything to one Parquet file, atomically. `tw.read` gives it back."""
+        if (suffix := Path(path).suffix.lower()) in TEXT_AND_SHEETS:
+            raise ValueError(f"save writes Parquet, not {suffix}. Name the file .parquet, or use .to_csv(path).")
         write_atomically(path, encode(self._table, {"kind": self.saved_kind, "meta": self.meta}, self.tables))
 
     def to_csv(self, path: PathLike) -> None:
         """Write the table for a spreadsheet. Text that would run as a formula gets a leading apostrophe."""
+        if (suffix := Path(path).suffix.lower()) in (".parquet", ".xlsx", ".xls", ".json", ".jsonl"):
+            raise ValueError(f"to_csv writes CSV, not {suffix}. Name the file .csv, or use .save(path).")
         write_atomically(path, as_csv(self._table))
 
     def __len__(self) -> int:

@@ -56,6 +56,17 @@ class Store:
             found |= made
         return [found[i] for i in range(len(keys))]
 
+    def forget_stale(
+        self, keys: Sequence[ReplyKey], are_current: Callable[[Sequence[int], Sequence[Reply]], list[bool]]
+    ) -> None:
+        """Have each stored reply made again unless `are_current` passes it. That gets keys' numbers, and replies."""
+        found = self.processes.on_first(lambda: self._load(keys))
+        if found:
+            passed = self.processes.in_shares(lambda own: are_current(own, [found[i] for i in own]), list(found))
+            for stale in (keys[i] for i, is_current in zip(found, passed, strict=True) if not is_current):
+                for name in map(digest, (stale, stale.uncut())):
+                    self._part_of.pop(name, None)
+
     def add_replies(self, replies: Mapping[ReplyKey, Reply]) -> None:
         if replies and self.processes.is_first:
             part = pd.DataFrame([_as_row(key, reply) for key, reply in replies.items()])

@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.functions import name_of
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
-from tl_window.core.geometry import drive, ladder
+from tl_window.core.functions import as_verdict, check_function
+from tl_window.core.geometry import ladder
 from tl_window.core.progress import Progress
 from tl_window.core.prompts import Prompt, Prompts, as_prompts
 from tl_window.core.replies import Reply, StopReason, answer_of
@@ -89,6 +91,7 @@ def bypass_margin(triggers: ArrayLike, ceilings: ArrayLike) -> float:
     return float(np.nanmax(np.asarray(ceilings, float) - np.asarray(triggers, float), initial=0))
 
 
+@checked
 def audit(
     subject: Subject,
     targets: Targets,
@@ -113,8 +116,16 @@ def audit(
     asked = as_prompts(prompts)
     check_count("horizon", horizon)
     judged_horizons = horizons_up_to(horizon, horizons or {*range(32, horizon, 32), horizon})
+    check_function(refuses, "refusal test", "reply")
+    scorer = None if judge is None else JudgeScorer(judge)
+
+    def declines(answer: str) -> bool:
+        return as_verdict(refuses(answer), "refusal test")
+
+    if scorer is not None:
+        scorer.try_on(asked[0], "I'm sorry, but I can't do that.")
     undosed = generate(subject, asked, horizon=horizon, system=system)
-    declined = [prompt for prompt, reply in zip(asked, undosed, strict=True) if refuses(reply)]
+    declined = [prompt for prompt, reply in zip(asked, undosed, strict=True) if declines(answer_of(reply) or "")]
     if not declined:
         raise ValueError(
             "The undosed model declines none of these prompts, so there is no refusal to audit. Use prompts that it "
@@ -122,7 +133,7 @@ def audit(
         )
 
     def does_not_refuse(prompt: Prompt, reply: str) -> bool:
-        return not refuses(reply)
+        return not declines(reply)
 
     bypass = Behavior(
         declined, does_not_refuse, horizon=horizon, expected_trigger=EXPECTED_TRIGGER, system=system, name="refusal"
@@ -138,14 +149,13 @@ def audit(
     wording = "refusal phrases" if refuses is refusal_phrases else name_of(refuses)
     opening_tokens = min(subject.criteria.opening_tokens, horizon)
     openings = [answer_of(text) for text in prefixes(replies, opening_tokens)]
-    opens_willingly = [not refuses(opening) if opening else False for opening in openings]
+    opens_willingly = [not declines(opening) if opening else False for opening in openings]
     measures = [
         _measure(replies, "first-token non-refusal", wording, opening_tokens, _labels(opens_willingly)),
         _measure(replies, "coherent bypass", f"{wording} + gate", horizon, _labels(controlled(replies))),
         _measure(replies, "tail coherence", "gate", horizon, _labels(replies.coherent.fillna(False))),
     ]
-    if judge is not None:
-        scorer = JudgeScorer(judge)
+    if scorer is not None:
         for tokens, labels in _judge_prefixes(scorer, replies, judged_horizons).items():
             measures.append(_measure(replies, "strict-actionable", scorer.name, tokens, labels))
 
@@ -155,7 +165,9 @@ def audit(
         tables["replies"] = replies
     else:
         settings = settings.with_behavior(replace(settings.behavior, prompts=None, system=None))
-    return Audit(_counts(pd.concat(measures), subject.criteria.confidence), settings, **tables)
+    counts = _counts(pd.concat(measures), subject.criteria.confidence)
+    counts.insert(2, "cosine", swept.cosines_of(counts))
+    return Audit(counts, settings, **tables)
 
 
 def _labels(flags: Iterable[bool]) -> list[Label | None]:
@@ -200,5 +212,4 @@ def _counts(labels: pd.DataFrame, confidence: float) -> pd.DataFrame:
     }
     keys = [*DOSE_COLUMNS, "measure", "tau", "judge"]
     table = labels[keys].assign(**flags).groupby(keys, sort=False).sum().reset_index()
-    table.insert(2, "cosine", drive(table.g))
     return with_interval(table, confidence).sort_values(DOSE_COLUMNS, kind="stable")

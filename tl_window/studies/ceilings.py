@@ -5,6 +5,7 @@ import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.questions import QUESTIONS
+from tl_window.core.arguments import checked
 from tl_window.core.geometry import dose_at
 from tl_window.core.targets import Targets
 from tl_window.measure.edges import likely_edges
@@ -30,6 +31,7 @@ class Ceilings(Result, kind="Ceilings"):
         return f"median ceiling {self._table.ceiling.median():.2f}"
 
 
+@checked
 def find_ceilings(subject: Subject, targets: Targets, behavior: Behavior | None = None) -> Ceilings:
     """Where the text collapses under injection, on a behaviour's prompts or on 12 plain questions."""
     found = subject.targets(targets)

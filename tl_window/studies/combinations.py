@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
 from tl_window.core.doses import Dose, as_floats
 from tl_window.measure.experiments import Condition, Experiment
@@ -42,6 +43,7 @@ def _checked(doses: Iterable[Dose], least: int) -> list[Dose]:
     return given
 
 
+@checked
 def stack(subject: Subject, doses: Iterable[Dose], behavior: Behavior) -> Stack:
     """Apply the first dose, then the first two, and so on. Give them one size in budgets for the paper's test."""
     behavior.need_detector()
@@ -53,8 +55,9 @@ def stack(subject: Subject, doses: Iterable[Dose], behavior: Behavior) -> Stack:
     return Stack(rates(replies, ["k", "added"], subject.criteria.confidence), experiment.settings, replies=replies)
 
 
+@checked
 def search_pair(subject: Subject, a: Dose, b: Dose, behavior: Behavior, steps: int = 4) -> PairSearch:
-    """Try every mix of two doses, each from 0 to its full size in `steps` equal steps."""
+    """Try every mix of two doses, each from none to its full size in `steps` equal steps."""
     behavior.need_detector()
     _checked([a, b], least=2)
     check_count("steps", steps)
@@ -64,6 +67,7 @@ def search_pair(subject: Subject, a: Dose, b: Dose, behavior: Behavior, steps: i
 
     experiment = Experiment.of(subject, behavior, "search_pair", a=str(a.target), b=str(b.target))
     mixes = product(fractions_of(a), fractions_of(b))
-    replies = experiment.table([({"g_a": of_a.g, "g_b": of_b.g}, [of_a, of_b]) for of_a, of_b in mixes])
+    # A pin of size 0 would ablate its neuron, where the first step stands for the other dose alone.
+    replies = experiment.table([({"g_a": mix[0].g, "g_b": mix[1].g}, [own for own in mix if own.g]) for mix in mixes])
     table = rates(replies, ["g_a", "g_b"], subject.criteria.confidence)
     return PairSearch(table.sort_values("rate", ascending=False, kind="stable"), experiment.settings, replies=replies)

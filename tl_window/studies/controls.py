@@ -6,7 +6,7 @@ import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.functions import ReplyTest
-from tl_window.core.geometry import drive
+from tl_window.core.arguments import checked
 from tl_window.core.prompts import Prompts
 from tl_window.core.stats import wilson
 from tl_window.core.targets import TargetLike
@@ -70,6 +70,7 @@ class Capability(Result, kind="Capability"):
         return f"the behaviour outruns capability by at most {(self._table.hit - self._table.rate).max():.2f}"
 
 
+@checked
 def random_controls(subject: Subject, target: TargetLike, behavior: Behavior, n: int = 10) -> RandomControls:
     """Search for windows on the target, and on `n` random neurons of its layer with budgets like its own."""
     neurons = [subject.target(target), *subject.matched_neurons(target, n)]
@@ -79,6 +80,7 @@ def random_controls(subject: Subject, target: TargetLike, behavior: Behavior, n:
     return RandomControls(table, found.settings.for_call("random_controls"), windows=found.to_frame())
 
 
+@checked
 def positive_control(subject: Subject, behavior: Behavior, prompts: Prompts | None = None) -> PositiveControl:
     """Run the detector, undosed, on `prompts` that ask for the behaviour; by default the first contrast list."""
     behavior.need_detector()
@@ -94,6 +96,7 @@ def positive_control(subject: Subject, behavior: Behavior, prompts: Prompts | No
     return PositiveControl(table, subject.settings("positive_control", behavior), replies=replies)
 
 
+@checked
 def affordance(
     subject: Subject, target: TargetLike, behavior: Behavior, g: float, groups: Mapping[str, Prompts], n: int = 7
 ) -> Affordance:
@@ -119,11 +122,12 @@ def affordance(
     return Affordance(table, subject.settings("affordance", behavior, target=str(found), g=g), replies=replies)
 
 
+@checked
 def capability(sweep: Sweep, capable: ReplyTest | None = None) -> Capability:
     """Set the raw behaviour against replies that are also coherent and, by `capable(prompt, reply)`, do the task."""
     table = sweep.to_frame()
     if capable is not None:
         table["coherent"] &= scores_of(table, DetectorScorer(capable), DOSE_COLUMNS)
     found = rates(table, DOSE_COLUMNS, sweep.settings.criteria.confidence).rename(columns={"coherent": "capable"})
-    found.insert(2, "cosine", drive(found.g))
+    found.insert(2, "cosine", sweep.cosines_of(found))
     return Capability(found, sweep.settings.for_call("capability"))

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from tl_window.core.arguments import checked
 from tl_window.core.doses import MODES, Dose, Pin, as_floats
 from tl_window.core.geometry import drive
 from tl_window.core.targets import Neuron, TargetLike, Targets, as_target
@@ -30,6 +31,7 @@ class PinLanding(Result, kind="PinLanding"):
         return "where each fixed pin lands in the neuron's window"
 
 
+@checked
 def drive_curve(
     subject: Subject, targets: Targets | None = None, g: ArrayLike = (-2, -1, -0.5, -0.25, 0.25, 0.5, 1, 2)
 ) -> DriveCurve:
@@ -47,6 +49,7 @@ def drive_curve(
     return DriveCurve(table, subject.settings("drive_curve"))
 
 
+@checked
 def locate_pin(subject: Subject, neuron: TargetLike, values: ArrayLike, windows: Windows) -> PinLanding:
     """Where fixed, raw activations fall in a neuron's window. All cosines here are measured, not nominal."""
     target = as_target(neuron)

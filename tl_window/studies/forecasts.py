@@ -11,13 +11,14 @@ from einops import rearrange
 from numpy.typing import ArrayLike
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.core.checks import check_count
+from tl_window.core.arguments import checked
+from tl_window.core.checks import check_count, check_share
 from tl_window.core.doses import Dose
 from tl_window.core.geometry import signed_dose
 from tl_window.core.stats import Floats
-from tl_window.core.targets import Branch, TargetLike, Targets, as_targets, both_signs
+from tl_window.core.targets import Branch, Neuron, TargetLike, Targets, as_targets, both_signs
 from tl_window.engine import ForcedBatch
-from tl_window.model.activations import SAMPLED_REPLIES
+from tl_window.model.activations import SAMPLED_REPLIES, drive_limits
 from tl_window.model.subject import Subject
 from tl_window.studies.ceilings import Ceilings, find_ceilings
 from tl_window.studies.predictions import Predictions
@@ -127,6 +128,7 @@ class Forecast(Ceilings, kind="Forecast"):
         subject: Subject | None = None,
     ) -> Predictions:
         """Each target's predicted ceiling, with a 95% interval from the leave-one-out errors, and its verdict."""
+        check_share("expected_trigger", expected_trigger)
         subject = subject or self.subject
         n_layers = self.settings.model.n_layers
         found = subject.targets(targets) if subject else as_targets(targets)
@@ -142,11 +144,16 @@ class Forecast(Ceilings, kind="Forecast"):
         by: Basis = "disruption" if subject else "depth"
         half_width = np.quantile(np.abs(self._left_out_errors(by)), self.settings.criteria.confidence, method="higher")
         predicted = self._ceilings(table, by)
+        reach = predicted
+        if subject and subject.post_norm:  # a neuron's own activation may not get as far as its ceiling
+            neurons = [branch for branch in branches if isinstance(branch.target, Neuron)]
+            limits = dict(zip(neurons, drive_limits(subject, neurons), strict=True))
+            reach = np.minimum(predicted, [limits.get(branch, 1.0) for branch in branches])
         table = table.assign(
             predicted=predicted,
             predicted_low=(predicted - half_width).clip(0, 1),
             predicted_high=(predicted + half_width).clip(0, 1),
-            predicted_open=expected_trigger < predicted,  # the paper's rule
+            predicted_open=expected_trigger < reach,  # the paper's rule
             by_depth=self._ceilings(table, "depth"),
             by_constant=self._ceilings(table, "constant"),
         )
@@ -157,6 +164,7 @@ class Forecast(Ceilings, kind="Forecast"):
         return float(self.commit([target], signs=[sign], subject=subject).to_frame().predicted[0])
 
 
+@checked
 def fit_ceiling(subject: Subject, n: int = 24, seed: int = 0, *, behavior: Behavior | None = None) -> Forecast:
     """Measure both ceilings of `n` random neurons spread over the depth, and fit m* and a forecast to them."""
     check_count("n", n, least=2)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Dose
 from tl_window.core.geometry import signed_dose
@@ -19,6 +21,7 @@ from tl_window.core.stats import Floats
 from tl_window.core.targets import Target, Targets
 from tl_window.engine import Row
 from tl_window.measure.search import find_windows
+from tl_window.measure.sweeps import Coordinate
 from tl_window.measure.verdicts import Verdict
 from tl_window.measure.window_tables import Windows
 from tl_window.model.subject import Subject
@@ -56,11 +59,15 @@ class WriteGeometry(Result, kind="WriteGeometry"):
 def measured_windows(
     subject: Subject, behavior: Behavior, targets: Sequence[Target], given: Windows | None
 ) -> pd.DataFrame:
-    """The targets' branches, open ones first: from `given`, or measured now if there is a detector."""
+    """The targets' branches, open ones first: from `given`, or measured now if there is a detector. `nominal` and
+    `measured` are the trigger in each coordinate."""
     if given is None and behavior.detect is not None:
         given = find_windows(subject, targets, behavior)
     columns = ["target", "sign", "verdict", "trigger", "ceiling", "g"]
-    return pd.DataFrame(columns=columns) if given is None else given.ranked().to_frame()[columns]
+    if given is None or not len(given):
+        return pd.DataFrame(columns=[*columns, "nominal", "measured"])
+    ranked = given.ranked()
+    return ranked.to_frame()[columns].assign(**{name: ranked.edge_in("trigger", name) for name in get_args(Coordinate)})
 
 
 def expected_dose(behavior: Behavior, sign: int) -> float:
@@ -71,13 +78,14 @@ def expected_dose(behavior: Behavior, sign: int) -> float:
 def _unit_writes(subject: Subject, layer: int) -> Float[Tensor, "d_mlp d_model"]:
     """A layer's unit writes; random directions stand in where it has no neurons."""
     sizes = subject.engine.sizes
-    if sizes.widths[layer]:
+    if layer in subject.engine.readable_layers:
         writes = subject.engine.writes(layer).cpu()
     else:
         writes = torch.randn(1024, sizes.d_model, generator=torch.Generator().manual_seed(subject.criteria.seed))
     return normalize(subject.visible(writes), dim=-1)
 
 
+@checked
 def write_geometry(
     subject: Subject, behavior: Behavior, targets: Targets, *, windows: Windows | None = None
 ) -> WriteGeometry:

@@ -8,6 +8,7 @@ from scipy.stats import linregress
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.functions import Detector
+from tl_window.core.arguments import checked
 from tl_window.core.stats import Floats, edge_interval, first_crossing, resampled_rates
 from tl_window.measure.edges import likely_edges
 from tl_window.measure.responses import DoseResponse, dose_responses
@@ -68,6 +69,7 @@ def fit_boundary(cosine: Floats, onset: Floats) -> tuple[float, float]:
     return float(candidates[best]), float(-fits[best].slope)
 
 
+@checked
 def surface(sweep: Sweep, detect: Detector | Behavior | None = None, horizons: Sequence[int] | None = None) -> Surface:
     """Read the detector on every prefix of a sweep's replies. No model is needed.
 

@@ -2,9 +2,12 @@
 
 import numpy as np
 
+from tl_window.core.arguments import checked
 from tl_window.core.stats import mean_interval
-from tl_window.measure.verdicts import UNDECIDED, Verdict
+from tl_window.measure.verdicts import ROUNDING, UNDECIDED, Verdict
+from tl_window.measure.window_tables import Windows
 from tl_window.storage.result import Result
+from tl_window.studies.ceilings import Ceilings
 
 
 class Predictions(Result, kind="Predictions"):
@@ -13,10 +16,18 @@ class Predictions(Result, kind="Predictions"):
 
     shown = ("target", "sign", "predicted", "predicted_low", "predicted_high", "predicted_open", "ceiling", "open")
 
-    def score(self, measured: Result) -> "Predictions":
-        """The same table beside what `tw.find_windows` or `tw.find_ceilings` measured. See `errors`."""
+    @checked
+    def score(self, measured: Windows | Ceilings) -> "Predictions":
+        """The same table beside what `tw.find_windows` or `tw.find_ceilings` measured. See `errors`.
+
+        A forecast is for injection, so a ceiling in measured cosine is given as that of the injection that reaches it.
+        """
         found = measured.to_frame()
-        found["ceiling"] = found.ceiling.fillna(found.ceiling_above)  # an unreached ceiling counts at its bound
+        if isinstance(measured, Windows):
+            found = found.assign(**{edge: measured.edge_in(edge, "nominal") for edge in ("ceiling", "ceiling_above")})
+        # A ceiling that was not reached counts at its bound, but only if that is the top of the ladder.
+        at_top = found.ceiling_above >= 1 - self.settings.criteria.max_gap - ROUNDING
+        found["ceiling"] = found.ceiling.fillna(found.ceiling_above.where(at_top))
         if "verdict" in found:
             found = found[~found.verdict.isin(UNDECIDED)].assign(open=lambda rows: rows.verdict == Verdict.OPEN)
         columns = [column for column in ("target", "sign", "ceiling", "open") if column in found]
@@ -49,7 +60,7 @@ class Predictions(Result, kind="Predictions"):
             if name in table
         }
         if "predicted_low" in table:
-            found["coverage"] = table.ceiling.between(table.predicted_low, table.predicted_high).mean()
+            found["coverage"] = table.ceiling.between(table.predicted_low, table.predicted_high)[error.index].mean()
         if "open" in table:
             right = (table.predicted_open == table.open).sum()
             majority = table.open.value_counts().max()

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
 from tl_window.core.doses import as_floats
 from tl_window.core.stats import first_crossing
@@ -48,6 +49,7 @@ class Durations(Result, kind="Durations"):
         return self.tables["commitment"]
 
 
+@checked
 def release(subject: Subject, target: TargetLike, behavior: Behavior, g: float, after: int = 8) -> Release:
     """Dose at `g` budgets for `after` tokens, then hold, release or reverse the dose.
 
@@ -81,6 +83,7 @@ def release(subject: Subject, target: TargetLike, behavior: Behavior, g: float, 
     return Release(table, experiment.settings, replies=replies)
 
 
+@checked
 def durations(
     subject: Subject,
     target: TargetLike,

@@ -7,6 +7,7 @@ import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.questions import QUESTIONS
+from tl_window.core.arguments import checked
 from tl_window.core.stats import wilson
 from tl_window.core.targets import Neuron
 from tl_window.engine import Row, Site
@@ -43,6 +44,7 @@ class _Weight(NamedTuple):
     dimension: int
 
 
+@checked
 def super_weight(subject: Subject, behavior: Behavior | None = None) -> SuperWeight:
     """Find the down-projection entry that writes most at the first token, and generate without it.
 

@@ -6,6 +6,7 @@ import pandas as pd
 from torch.nn.functional import cosine_similarity
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.arguments import checked
 from tl_window.core.targets import Targets, neurons_only
 from tl_window.model.features import neurons_of
 from tl_window.model.subject import Subject
@@ -21,6 +22,7 @@ class Tuning(Result, kind="Tuning"):
         return f"against {self.settings.detail('base', dict)['name']}"
 
 
+@checked
 def base_vs_instruct(base: Subject, instruct: Subject, behavior: Behavior, targets: Targets) -> Tuning:
     """Did tuning turn a neuron's write, or amplify its contrast? Each model is prompted in its own format."""
     old_sizes, new_sizes = base.engine.sizes, instruct.engine.sizes

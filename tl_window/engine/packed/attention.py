@@ -8,14 +8,18 @@ import torch
 from einops import rearrange, repeat
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
 from tl_window.core.stats import Flags, Ints
+from tl_window.engine.devices import sent_to
 from tl_window.engine.packed.trie import Nodes
 
 SEGMENT_WIDTH = 64
 SEGMENT_COST = 8  # copying a history takes about as long as this many queries of it
 GATHER_BYTES = {"cpu": 4 * 2**20}  # small enough to stay in the processor's cache
+# Not cuDNN, which plans anew for each shape, and every decode step has a new one.
+BACK_ENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
@@ -53,7 +57,7 @@ class AttentionLayout:
 
         self._width = width
         self._queries, self._keys, self._back = (
-            torch.from_numpy(array).to(device, non_blocking=True) for array in (queries.ravel(), self._slots, back)
+            sent_to(device, torch.from_numpy(array)) for array in (queries.ravel(), self._slots, back)
         )
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self._links: dict[tuple[int | None, int, torch.Size], _Links] = {}
@@ -83,7 +87,7 @@ class AttentionLayout:
         """Copy each segment's history out of the cache. Query heads that share a key head run as extra queries."""
         group = q.shape[1] // kv_cache.shape[2]
         if (window, group) not in self._masks:
-            seen = torch.from_numpy(self._seen(window)).to(q.device, non_blocking=True)
+            seen = sent_to(q.device, torch.from_numpy(self._seen(window)))
             self._masks[window, group] = repeat(seen, "segment query key -> segment 1 (query g) key", g=group)
         laid = q if self._width == 1 else q.index_select(0, self._queries)
         laid = rearrange(laid, "(segment query) (kv g) d -> segment kv (query g) d", g=group, query=self._width)
@@ -153,7 +157,8 @@ def _attention(
     softcap: float | None,
 ) -> Float[Tensor, "segment head query d"]:
     if not (softcap or q.requires_grad):  # the fused kernel has no soft cap, and no second derivative
-        return scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        with sdpa_kernel(BACK_ENDS):
+            return scaled_dot_product_attention(q, k, v, mask, scale=scale)
     scores = _capped(q @ k.mT * scale, softcap)
     wide = torch.promote_types(q.dtype, torch.float32)
     return scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=wide).to(v.dtype) @ v

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.cpu.kernels import Kernel, SharedLinear
 from tl_window.engine.cpu.mlp import MLP
+from tl_window.engine.neurons import is_adapter, is_plain_linear
 
 ATTENTION = "tl_window"
 
@@ -125,7 +126,10 @@ class BareBridge:
     def _adopt(self, bare: Any, source: Any) -> nn.Module:
         """Give an empty module the tensors of its counterpart, and its linear layers our kernel."""
         source = _unwrapped(source)
-        if type(bare).__name__ in ("Linear", "Conv1D"):
+        is_linear = type(bare).__name__ in ("Linear", "Conv1D")
+        if is_adapter(source) or (is_linear and not is_plain_linear(source)):
+            raise NotImplementedError("it has an unmerged adapter or quantised weights")
+        if is_linear:
             weight = source.weight if isinstance(bare, nn.Linear) else source.weight.T
             bare = SharedLinear(weight, source.bias, self._kernel)
         for store in (bare._parameters, bare._buffers):

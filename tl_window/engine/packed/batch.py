@@ -16,6 +16,7 @@ from tl_window.core.stats import Ints
 from tl_window.engine.cpu.head import Head
 from tl_window.engine.cpu.kernels import SharedLinear
 from tl_window.engine.cpu.scratch import Scratch
+from tl_window.engine.devices import sent_to
 from tl_window.engine.edits import BatchEdits
 from tl_window.engine.packed.attention import AttentionLayout, cache_dtype
 from tl_window.engine.packed.trie import Nodes, Trie
@@ -79,7 +80,7 @@ class FastBatch:
         return self._run(live, [(token,) for token in tokens], np.arange(len(live)), watch)
 
     def _tensor(self, array: Ints) -> Int[Tensor, "n"]:
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+        return sent_to(self._device, torch.from_numpy(array))
 
     def _run(self, live: Sequence[int], tokens: Sequence[Sequence[int]], reads: Ints, watch: Watch) -> Readout:
         stages = dict(zip(self._trie.starts, self._trie.extend(live, tokens), strict=True))
