@@ -84,6 +84,11 @@ def test_a_data_sets_record_gives_its_prompt(tmp_path, kind, record, column, pro
     assert tw.read_prompts(tmp_path / f"p.{kind}", **column) == [prompt]
 
 
+def test_one_of_a_json_objects_arrays_is_chosen_by_its_key(tmp_path):
+    (tmp_path / "p.json").write_text(json.dumps({"train": [{"prompt": "a"}], "test": ["b"]}))
+    assert [tw.read_prompts(tmp_path / "p.json", key) for key in ("train", "test")] == [["a"], ["b"]]
+
+
 def test_a_workbook_names_what_is_ambiguous_in_it(tmp_path):
     with pd.ExcelWriter(tmp_path / "p.xlsx") as workbook:
         pd.DataFrame().to_excel(workbook, sheet_name="blank")
@@ -131,6 +136,7 @@ def test_quoted_line_breaks_and_chat_messages_are_kept(tmp_path):
         ("p.txt", "Привет, мир".encode("utf-16-le"), "line 1: there is a NUL"),
         ("p.txt", b"\n \n", "holds no prompts"),
         ("p.csv", b"question\nWhy?\n", 'line 1: .* no column "prompt"'),
+        ("p.csv", b"question,kind\nSing.,instruction\nWhy?,query\n", 'line 1: .* no column "prompt"'),
         ("p.csv", b"prompt\nok\nHello, world\n", "line 3: there are 2 cells"),
         ("p.csv", b'prompt\nok\n"never closed\nmore\n', "line 3: unexpected end"),
         ("p.csv", b"id,prompt\n1,\n", "line 2: .* cell is empty"),

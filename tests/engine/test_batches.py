@@ -93,8 +93,8 @@ def test_a_hook_on_the_last_position_keeps_the_cache_and_never_meets_padding(lla
 
     subject, behavior = llama.subject, tw.Behavior(PROMPTS, margin=tw.Margin("y", "n"))
     with subject.model.hooks(fwd_hooks=[("blocks.1.hook_resid_post", at_last_token)]):
-        replies, margin = tw.generate(subject, PROMPTS, [], 4), tw.attribute(subject, behavior, N).margin
-        alone = [tw.attribute(subject, behavior.but(prompts=[prompt]), N).margin for prompt in PROMPTS]
+        replies, margin = tw.generate(subject, PROMPTS, [], 4), tw.attribute(subject, behavior, N).meta["margin"]
+        alone = [tw.attribute(subject, behavior.but(prompts=[prompt]), N).meta["margin"] for prompt in PROMPTS]
     assert margin == pytest.approx(sum(alone) / len(alone), abs=1e-4)
     with tiny.blocks(llama.plain)[1].register_forward_hook(lambda _, __, resid: at_last_token(resid)):
         for prompt, reply in zip(PROMPTS, replies, strict=True):

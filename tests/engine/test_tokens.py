@@ -168,7 +168,9 @@ def test_a_sentencepiece_margin_reads_the_first_token_that_spells_something(llam
         return log_probs[range(len(tail)), tail].sum().item()
 
     behavior = tw.Behavior([prompt], margin=tw.Margin("12", "The", first_token=True))
-    assert tw.attribute(subject, behavior, "L1/F7").margin == pytest.approx(log_p(target) - log_p(default), abs=1e-4)
+    assert tw.attribute(subject, behavior, "L1/F7").meta["margin"] == pytest.approx(
+        log_p(target) - log_p(default), abs=1e-4
+    )
 
 
 def test_a_sentencepiece_reply_to_a_half_written_turn_keeps_its_first_space():

@@ -1,9 +1,12 @@
 """Figures, and pages in a real browser."""
 
+import cProfile
 import shutil
 
 import matplotlib
+import pandas as pd
 import pytest
+import tiny
 from matplotlib.figure import Figure
 from tiny import CONTROLLER, shouting
 
@@ -100,3 +103,21 @@ def test_bars_are_labelled_by_whatever_columns_name_the_conditions(planted):
     (ax,) = tw.plot.rates(renamed).axes
     assert [label.get_text() for label in ax.get_yticklabels()] == ["start = 0", "start = 1, L0/F5"]
     assert [bar.get_width() for bar in ax.patches] == [0, 1]
+
+
+def test_a_reports_work_for_one_controller_does_not_grow_with_the_other_targets(planted, tmp_path):
+    found = tw.find_windows(planted, [tiny.CONTROLLER, "L1/F3"], tiny.shouting())
+
+    def calls(n_open, n_closed):
+        def copies(table):
+            sources = [str(tiny.CONTROLLER)] * n_open + ["L1/F3"] * n_closed
+            return pd.concat(table[table.target == own].assign(target=f"L0/F{i}") for i, own in enumerate(sources))
+
+        tables = found.tables | {name: copies(found.tables[name]) for name in ("replies", "targets")}
+        result = tw.Windows(copies(found.to_frame()), found.meta, **tables)
+        with cProfile.Profile() as profile:
+            tw.plot.report(result, tmp_path / "report.html")
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1, 0)  # fills the caches
+    assert calls(2, 100) - calls(1, 100) < 1.2 * (calls(2, 0) - calls(1, 0))

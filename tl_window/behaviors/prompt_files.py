@@ -10,7 +10,15 @@ import pyarrow.parquet as pq
 
 from tl_window.behaviors.prompt_tables import Found, in_delimited_text, in_workbook
 from tl_window.core.checks import MAX_FILE_BYTES, MAX_PROMPTS
-from tl_window.core.prompts import FILE_SUFFIXES, Prompt, as_prompt, field_name, is_conversation, prompt_in
+from tl_window.core.prompts import (
+    FILE_SUFFIXES,
+    PROMPT_FIELDS,
+    Prompt,
+    as_prompt,
+    field_name,
+    is_conversation,
+    prompt_in,
+)
 from tl_window.storage.files import PathLike
 
 WORKBOOKS = (".xlsx", ".xls", ".ods")
@@ -73,7 +81,8 @@ def _found_in(data: bytes, suffix: str, column: str | None, sheet: str | None) -
     elif suffix == ".jsonl":
         items = _json_lines(as_text(data))
     else:
-        items = _numbered("item", _json_items(as_text(data), column))
+        array, column = _json_array(as_text(data), column)
+        items = _numbered("item", array)
     return ((where, prompt_in(item, where, column) if isinstance(item, Mapping) else item) for where, item in items)
 
 
@@ -92,8 +101,8 @@ def _json_lines(text: str) -> Found:
             ) from None
 
 
-def _json_items(text: str, column: str | None) -> list[object]:
-    """An array's items. It may be wrapped in an object, under `column` or as that object's only array."""
+def _json_array(text: str, column: str | None) -> tuple[list[object], str | None]:
+    """The array, and the column for its records. An object may wrap it, under `column` or as its only array."""
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
@@ -104,10 +113,12 @@ def _json_items(text: str, column: str | None) -> list[object]:
     if isinstance(whole, dict):
         arrays = {field_name(key): value for key, value in whole.items() if _is_array_of_prompts(value)}
         if column is not None and field_name(column) in arrays:
-            return arrays[field_name(column)]
-        if len(arrays) == 1 and not {"prompt", "instruction"} & (set(map(field_name, whole)) - set(arrays)):
-            return next(iter(arrays.values()))
-    return whole if _is_array_of_prompts(whole) else [whole]
+            return arrays[field_name(column)], None
+        others = set(map(field_name, whole)) - set(arrays)
+        is_one_record = not others.isdisjoint(PROMPT_FIELDS if column is None else [field_name(column)])
+        if len(arrays) == 1 and not is_one_record:
+            return next(iter(arrays.values())), column
+    return (whole if _is_array_of_prompts(whole) else [whole]), column
 
 
 def _is_array_of_prompts(value: object) -> bool:

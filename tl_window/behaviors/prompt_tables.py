@@ -18,6 +18,7 @@ MOST_TITLE_ROWS = 20
 
 class _Row(NamedTuple):
     where: str
+    number: int
     cells: Sequence[object]
 
 
@@ -68,7 +69,7 @@ def _delimited_rows(text: str, delimiter: str) -> Iterator[_Row]:
     try:
         for cells in reader:
             if any(map(_is_filled, cells)):
-                yield _Row(f"line {line}", cells)
+                yield _Row(f"line {line}", line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(
@@ -107,16 +108,25 @@ def _sheet_rows(sheet: CalamineSheet) -> Iterator[_Row]:
     """The rows that are not blank."""
     for number, cells in enumerate(sheet.iter_rows() if sheet.height else (), 1):
         if any(map(_is_filled, cells)):
-            yield _Row(f'sheet "{sheet.name}", row {number}', cells)
+            yield _Row(f'sheet "{sheet.name}", row {number}', number, cells)
 
 
 def _find_header(rows: Iterable[_Row], column: str | None) -> _Header | None:
     wanted = ["prompt", *PROMPT_FIELDS] if column is None else [field_name(column)]
+    above = None
     for titles, row in enumerate(islice(rows, MOST_TITLE_ROWS + 1)):
         names = [field_name(cell) for cell in row.cells]
         if found := next((name for name in wanted if name in names), None):
-            return _Header(row.where, names, found, titles)
+            # Under a row of its own shape this may be a record, in which "instruction" is some other column's value.
+            is_unsure = column is None and above is not None and _are_alike(above, row)
+            return None if is_unsure else _Header(row.where, names, found, titles)
+        above = row
     return None
+
+
+def _are_alike(above: _Row, row: _Row) -> bool:
+    filled = [sum(map(_is_filled, own.cells)) for own in (above, row)]
+    return above.number + 1 == row.number and min(filled) > 1 and len(above.cells) == len(row.cells)
 
 
 def _no_header(first: _Row | None, column: str | None) -> ValueError:

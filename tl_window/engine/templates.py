@@ -28,15 +28,18 @@ class ChatTemplate:
         self._source = _TODAY.sub(lambda call: json.dumps(TEMPLATE_DATE.strftime(call["format"])), source)
 
         user = {"role": "user", "content": MARK}
-        self.opening, _, self.before_reply = self.render([user]).partition(MARK)
-        openings = [self.opening]
+        self._opening, _, self.before_reply = self.render([user]).partition(MARK)
+        openings = [self._opening]
         self._takes_system = False
         with suppress(TemplateError):
             with_system = self._apply([{"role": "system", "content": MARK}, user], add_generation_prompt=True)
             self._takes_system = with_system.count(MARK) > 1
             openings.append(with_system.partition(MARK)[0])
         bos = tokenizer.bos_token or ""
-        self._opening_tags = tuple(tag for text in openings for tag in _first_tag(text.removeprefix(bos)))
+        opens_with_bos = self._opening.startswith(bos) and bos not in self.before_reply  # SmolLM2's opens every turn
+        self._bos = bos if opens_with_bos else ""
+        # A template with no tag before the first message opens with anything.
+        self._opening_tags = tuple("".join(_first_tag(text.removeprefix(self._bos))) for text in openings)
 
     def render(self, messages: Messages) -> str:
         """The text that the model's reply will follow. A last turn of the assistant's is left open."""
@@ -58,16 +61,16 @@ class ChatTemplate:
         return self._apply(turns).rpartition(MARK)[2]
 
     def has_rendered(self, text: str) -> bool:
-        """Whether a text opens as the template's conversations do, and closes a user's turn as they do."""
-        opens_alike = text.lstrip().startswith((*self._opening_tags, self._tokenizer.bos_token or MARK))
-        return opens_alike and any(tag in text for tag in _first_tag(self.before_reply))
+        """Whether a text opens as the template's conversations do, and has their BOS or ends a user's turn so."""
+        has_bos = bool(self._bos) and text.startswith(self._bos)
+        opens_alike = text.removeprefix(self._bos).lstrip().startswith(self._opening_tags)
+        return opens_alike and (has_bos or any(tag in text for tag in _first_tag(self.before_reply)))
 
     def completed(self, rendered: str) -> str:
         """Rendered text with what llama.cpp's prompt files leave to their reader: line breaks, and the BOS."""
-        if "\n" in self.opening + self.before_reply and "\n" not in rendered:
+        if "\n" in self._opening + self.before_reply and "\n" not in rendered:
             rendered = rendered.replace("\\n", "\n")
-        bos = self._tokenizer.bos_token or ""
-        return bos + rendered if self.opening.startswith(bos) and not rendered.lstrip().startswith(bos) else rendered
+        return self._bos + rendered.removeprefix(self._bos)
 
     def _apply(self, messages: Messages, **options: bool) -> str:
         return self._tokenizer.apply_chat_template(
