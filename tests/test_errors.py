@@ -60,6 +60,8 @@ BAD_CALLS = {
     "margin must be a Margin": lambda s: shouting(margin=("yes", "no")),
     "not numbers or ids": lambda s: tw.attribute(s, shouting(margin=tw.Margin(lambda prompt: 12, "7")), CONTROLLER),
     "lacks blocks.1.hook_resid_pre": lambda s: tw.cosine(s, CONTROLLER, cache_of_one_hook(s)),
+    "layers must be whole numbers": lambda s: tw.screen(s, shouting(), layers="10"),
+    "neurons must be whole numbers": lambda s: tw.scan(s, shouting(), 0, [0.5]),
     "Give one reply for each": lambda s: tw.coherent(s, ["a", "b"], ["c"]),
 }
 

@@ -12,7 +12,7 @@ from hypothesis import given, strategies as st
 from tiny import PROMPTS
 
 import tl_window as tw
-from tl_window.engine import Row, routing
+from tl_window.engine import Row
 from tl_window.engine.precision import widened
 
 N = tw.Neuron(1, 7)
@@ -208,20 +208,19 @@ def test_memory_stays_flat_over_200_batches(own):
     assert tensors() <= before + 5 and all(weight.grad is None for weight in own.model.parameters())
 
 
-def test_running_out_of_memory_shrinks_the_batch_for_that_call_only(own, monkeypatch):
-    expected, open_batch, sizes = tw.generate(own, PROMPTS * 3, [], 4), routing.FastRoute.open, []
+def test_running_out_of_memory_shrinks_the_batch_for_that_call_only(own):
+    expected, sizes = tw.generate(own, PROMPTS * 3, [], 1), []
 
-    def scarce(route, rows, horizon):
-        sizes.append(len(rows))
-        if len(rows) > most:
+    def scarce(resid, hook):
+        sizes.append(len(resid))
+        if len(resid) > most:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return open_batch(route, rows, horizon)
 
-    monkeypatch.setattr(routing.FastRoute, "open", scarce)
-    most = 2
-    assert tw.generate(own, PROMPTS * 3, [], 4) == expected and sizes[-1] <= 2
-    most = 12
-    assert tw.generate(own, PROMPTS * 3, [], 4) == expected and sizes[-1] == 12
+    with own.model.hooks(fwd_hooks=[("blocks.1.hook_resid_pre", scarce)]):
+        most = 2
+        assert tw.generate(own, PROMPTS * 3, [], 1) == expected and sizes[-1] <= 2
+        most = 12
+        assert tw.generate(own, PROMPTS * 3, [], 1) == expected and sizes[-1] == 12
 
 
 @pytest.mark.parametrize("fast", [True, False])

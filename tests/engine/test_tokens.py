@@ -176,3 +176,9 @@ def test_a_sentencepiece_margin_reads_the_first_token_that_spells_something(llam
 def test_a_sentencepiece_reply_to_a_half_written_turn_keeps_its_first_space():
     subject = subject_with(family="sentencepiece")
     assert [tw.generate(subject, [HALF_WRITTEN], [], 3, opening=text)[0][:2] for text in (" a", "ab")] == [" a", "ab"]
+
+
+def test_a_turn_that_the_template_would_leave_out_is_refused():
+    subject = subject_with(tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'human'"))
+    with pytest.raises(ValueError, match="leaves out a turn of 'human'"):
+        subject.tokens([[{"role": "human", "content": "Hello"}]])

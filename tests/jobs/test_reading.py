@@ -108,3 +108,11 @@ def test_format_1_replies_are_run_again_after_a_change_that_its_digest_misses(tm
     plain.model.layers[1].mlp.down_proj.weight[:, 0] = 0
     resumed, _ = sweep_as_stored(tw.calibrate(tiny.bridge(plain, tiny.tokenizer(None))), folder)
     assert not resumed.to_frame().hit.any()
+
+
+def test_format_1_replies_are_run_again_if_one_prompt_now_has_other_ids(planted, tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "unfinished-sweep", tmp_path / "run")
+    run = folder / "run.json"
+    run.write_text(run.read_text().replace('"say a"', '"<s>say z"'))
+    resumed = tw.sweep(planted, CONTROLLER, shouting(prompts=["<s>say z"]), [0.5], out=folder)
+    assert resumed.to_frame().reply[0].startswith("ABC")

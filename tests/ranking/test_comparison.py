@@ -110,3 +110,10 @@ def test_a_ranking_whose_order_is_unclear_is_refused(planted, ranking, message):
 def test_the_causal_filter_is_tested_on_other_prompts_however_it_is_called(planted, ranker, selected_on):
     tested = tw.compare(planted, shouting(contrast=None), 1, [ranker]).meta["behavior"]["prompts"]
     assert tested == [prompt for prompt in shouting().prompts if prompt[-1] not in selected_on]
+
+
+def test_picks_that_could_not_be_tested_have_not_failed(planted):
+    always = shouting(detect=lambda prompt, reply: True)
+    (row,) = tw.compare(planted, always, 2, ["screen"]).to_frame().itertuples()
+    assert row.picked == 2 and pd.isna([row.controllers, row.inert]).all() and "already shows" in row.reason
+    assert "already shows" in tw.random_controls(planted, CONTROLLER, always, 2).summary()

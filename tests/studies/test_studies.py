@@ -149,3 +149,16 @@ def test_a_planted_super_weight_is_found_and_its_ablation_equals_zeroing_it():
     replies = result.tables["replies"].groupby("condition").reply.agg(list)
     assert replies["ablated"] == [tiny.reference_reply(plain, subject, prompt, [], 4) for prompt in PROMPTS]
     assert replies["intact"] == tw.generate(subject, PROMPTS, [], 4) != replies["ablated"]
+
+
+def test_a_pin_beyond_the_doses_that_were_run_is_not_inside_the_window(planted):
+    few = tw.windows(tw.sweep(planted, CONTROLLER, shouting(), [0.2, 0.5]))
+    landed = tw.locate_pin(planted, CONTROLLER, [0.45 * planted.budget(CONTROLLER), 80], few).to_frame()
+    assert landed.lands.tolist() == ["inside the window", "past the doses that were run"]
+
+
+def test_a_pair_of_pins_starts_from_neither(planted):
+    cued = shouting(prompts=["a!"], detect=lambda prompt, reply: reply[0].isupper())
+    pins = [tw.Dose(neuron, -0.1, "pin") for neuron in (CONTROLLER, "L1/F3")]
+    table = tw.search_pair(planted, *pins, cued, steps=1).to_frame()
+    assert table.groupby("g_a").hit.mean().to_dict() == {0: 1, -0.1: 0}

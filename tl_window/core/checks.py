@@ -1,6 +1,9 @@
 """How much one call accepts, and the checks that every entry point shares."""
 
+import operator
+from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import Any
 
 from tl_window.core.wording import worded
 
@@ -22,6 +25,15 @@ def check_count(name: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least `least`."""
     if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def whole_numbers(name: str, given: int | Iterable[int]) -> list[int]:
+    """One whole number or many, sorted and each once. Text is refused, since "21" would be read as 2 and 1."""
+    numbers: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    try:
+        return sorted(set(map(operator.index, numbers)))
+    except TypeError:
+        raise ValueError(f"{name} must be whole numbers, such as 21 or range(16, 28); not {given!r:.60}.") from None
 
 
 def check_share(name: str, value: float, *, or_zero: bool = False) -> None:

@@ -20,7 +20,7 @@ FILE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx",
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = ("messages", "prompt", "conversations", "conversation", "instruction")  # the first is preferred
 INPUT_FIELDS = ("input", "context")  # what follows an instruction, in Alpaca's layout and in Dolly's
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 
 
 def as_prompts(prompts: Prompts, what: str = "prompts") -> list[Prompt]:

@@ -47,13 +47,13 @@ class ChatTemplate:
             messages = _system_in_first_turn(messages)
         continues = is_unfinished(messages)
         try:
-            return self._apply(messages, add_generation_prompt=not continues, continue_final_message=continues)
+            text = self._apply(messages, add_generation_prompt=not continues, continue_final_message=continues)
         except TemplateError as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise ValueError(
-                f"The model's chat template refuses the prompt {text_of(messages)[:40]!r}, whose turns are {roles}: "
-                f"{error}. Change its turns to suit."
-            ) from None
+            raise _refusal(messages, str(error)) from None
+        for message in messages[1:] if messages[0]["role"] == "system" else messages:
+            if message["role"] not in ("user", "assistant", "tool") and message["content"].strip() not in text:
+                raise _refusal(messages, f"it leaves out a turn of {message['role']!r}")
+        return text
 
     def after_reply(self) -> str:
         """What closes the assistant's turn."""
@@ -76,6 +76,14 @@ class ChatTemplate:
         return self._tokenizer.apply_chat_template(
             messages, chat_template=self._source, tokenize=False, enable_thinking=False, **options
         )
+
+
+def _refusal(messages: Messages, reason: str) -> ValueError:
+    roles = ", ".join(message["role"] for message in messages)
+    return ValueError(
+        f"The model's chat template refuses the prompt {text_of(messages)[:40]!r}, whose turns are {roles}: "
+        f"{reason}. Change its turns to suit."
+    )
 
 
 def _first_tag(text: str) -> list[str]:

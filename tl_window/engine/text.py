@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
 
 from tl_window.core.prompts import Prompt, text_of, with_system
 from tl_window.core.replies import Tokens, open_thinking
@@ -26,15 +25,17 @@ class Tokenizer:
         if chat and not has_template:
             raise ValueError("This model's tokenizer has no chat template. Leave chat=True out to send plain text.")
         self.chat = has_template if chat is None else chat
-        self._marks_start = self._tokenizer.tokenize("1")[0].startswith(WORD_START)
-        self._template_of = lru_cache(1)(lambda source: ChatTemplate(self._tokenizer))
-        self._open_thinking = lru_cache(4096)(self._thinking_left_open)
+        self._marks_start = "".join(self._tokenizer.tokenize("1")).startswith(WORD_START)
+        self._templates: dict[str, ChatTemplate] = {}
         self.end_tokens = self._find_end_tokens()
 
     @property
     def _template(self) -> ChatTemplate:
         """The tokenizer's template as it is now."""
-        return self._template_of(self._tokenizer.get_chat_template())
+        source = self._tokenizer.get_chat_template()
+        if source not in self._templates:
+            self._templates[source] = ChatTemplate(self._tokenizer)
+        return self._templates[source]
 
     @property
     def pad_token(self) -> int:
@@ -76,10 +77,17 @@ class Tokenizer:
                 "Chat messages and system prompts need a chat template, and this model is prompted with plain "
                 "text. Give each prompt as one string, or use an instruct model."
             )
-        if self._tokenizer.bos_token and prompt.startswith(self._tokenizer.bos_token):
+        if self._opens_with_bos(prompt):
             return self.encode(prompt)
         with self._adapter.lock:
             return tuple(self._adapter.model.to_tokens(prompt, truncate=False)[0].tolist())
+
+    def is_formatted(self, prompt: Prompt) -> bool:
+        """Whether a prompt is text that brings its own chat format or BOS."""
+        return isinstance(prompt, str) and (self._is_rendered(prompt) or self._opens_with_bos(prompt))
+
+    def _opens_with_bos(self, text: str) -> bool:
+        return bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
 
     def _is_rendered(self, text: str) -> bool:
         try:
@@ -102,16 +110,15 @@ class Tokenizer:
         return self.encode(text)
 
     def first_token(self, tokens: Tokens) -> Tokens:
-        """The first token that spells something, with any bare word marker before it."""
-        has_bare_marker = self._tokenizer.convert_ids_to_tokens(list(tokens[:1])) == [WORD_START]
-        return tokens[: 2 if has_bare_marker else 1]
+        """The first token that spells something, with any bare space or word marker before it."""
+        return tokens[: 2 if self.decode(tokens[:1]) in ("", " ") else 1]
 
     def reply_text(self, prompt: Tokens, tokens: Sequence[int]) -> str:
         """A reply's text. A thinking tag that the prompt left open goes with it, to mark what follows."""
         text = self.decode(tokens)
         if self._marks_start and self._is_mid_turn(prompt):  # decoding drops a first space, which here is the model's
             text = self.decode([*self.encode("."), *tokens])[1:]
-        return self._open_thinking(prompt) + text
+        return self._thinking_left_open(prompt) + text
 
     def _thinking_left_open(self, prompt: Tokens) -> str:
         if not self.chat:

@@ -12,7 +12,7 @@ from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.functions import GroupDetector
 from tl_window.core.arguments import checked
 from tl_window.core.batching import even_batches
-from tl_window.core.checks import check_count, check_rows
+from tl_window.core.checks import check_count, check_rows, whole_numbers
 from tl_window.core.geometry import signed_dose
 from tl_window.core.progress import Progress
 from tl_window.core.targets import Neuron, Target, both_signs
@@ -125,7 +125,7 @@ def _checked_numbers(subject: Subject, band: Sequence[int], neurons: Iterable[in
         return None
     if isinstance(neurons, range) and neurons:
         subject.target(Neuron(band[0], neurons[-1]))  # before a huge range is spelled out
-    numbers = sorted({int(number) for number in neurons})
+    numbers = whole_numbers("neurons", neurons)
     if not numbers:
         raise ValueError("The range of neurons is empty. Give some, such as range(64), or leave it out for all.")
     for layer in band:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from tl_window.core.batching import even_slices
 from tl_window.core.doses import Dose, Mode
+from tl_window.core.prompts import is_unfinished
 from tl_window.core.replies import Reply, StopReason, Tokens
 from tl_window.core.settings import Json, Settings
 from tl_window.measure.experiments import stuck_length
@@ -80,8 +81,11 @@ class Format1Run:
         """Put the folder's replies in the store if the model still gives them, and name the parts that held them."""
         behavior = self.settings.behavior
         ids = subject.encode(behavior.prompts or [], behavior.horizon, behavior.system)
-        saw_another_date = subject.engine.tokenizer.printed_date is not None
-        if not saw_another_date and self._replays(subject, ids):
+        tokenizer = subject.engine.tokenizer
+        had_other_ids = tokenizer.printed_date is not None or any(
+            is_unfinished(prompt) or tokenizer.is_formatted(prompt) for prompt in behavior.prompts or []
+        )
+        if not had_other_ids and self._replays(subject, ids):
             store.add_replies(self._replies([digest(prompt) for prompt in ids]))
         return list(self._parts)
 

@@ -46,10 +46,17 @@ class Windows(Result, kind="Windows"):
         """The targets with an open window, in the table's order."""
         return list(dict.fromkeys(self._table.target[self._table.verdict == Verdict.OPEN]))
 
-    def summary(self) -> str:
+    @property
+    def why_unmeasured(self) -> str:
+        """Why no branch could be measured; empty if some could."""
         verdicts = self._table.verdict
-        if verdicts.nunique() == 1 and verdicts[0] in UNMEASURED:
-            return f"nothing to measure. {fault_reason(Verdict(verdicts[0]), self.tables['baseline'])}"
+        is_unmeasured = verdicts.nunique() == 1 and verdicts[0] in UNMEASURED
+        return fault_reason(Verdict(verdicts[0]), self.tables["baseline"]) if is_unmeasured else ""
+
+    def summary(self) -> str:
+        if self.why_unmeasured:
+            return f"nothing to measure. {self.why_unmeasured}"
+        verdicts = self._table.verdict
         text = f"{(verdicts == Verdict.OPEN).sum()} of {len(self)} branches open"
         if undetermined := (verdicts == Verdict.UNDETERMINED).sum():
             text += f", {undetermined} undetermined"

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.core.checks import check_count
+from tl_window.core.checks import check_count, whole_numbers
 from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Dose, Mode, Pin
 from tl_window.core.geometry import visible
@@ -96,7 +96,7 @@ class Subject:
         if layers is None:
             dense = [layer for layer, width in enumerate(self.engine.sizes.widths) if width]
             layers = dense or [0]  # with none, layer 0 gives the error that says why
-        band = sorted({int(layer) for layer in layers}) if isinstance(layers, Iterable) else [int(layers)]
+        band = whole_numbers("layers", layers)
         if not band or band[0] < 0 or band[-1] >= self.n_layers:
             raise ValueError(f"The layers {band} are not a band of this model: it has layers 0-{self.n_layers - 1}.")
         for layer in band:

@@ -26,7 +26,7 @@ class Comparison(Result, kind="Comparison"):
     """A row per ranker. Of its `picked` neurons, `controllers` have an open window and `known` are among those
     you named. `best_rate` is the highest peak, and `pairs` counts neuron–prompt successes at each neuron's peak
     dose. `inert` and `collapse_prone` are shares of the picks. `forward`, `backward` and `rollouts` count the
-    rows that the ranking ran. A ranker that could not run has a `reason`.
+    rows that the ranking ran. A ranker that could not run, or be tested, has a `reason`.
 
     `tables` has the `picks`, where each ranker `ranks` each controller, the `funnel`, and the `windows`.
     """
@@ -107,7 +107,7 @@ def compare(
         pd.DataFrame({"ranker": list(entrants)}),
         pd.DataFrame(tallies).astype(dict.fromkeys(["picked", "controllers", "known", "pairs", "pairs_of"], "Int64")),
         pd.DataFrame(costs, columns=["forward", "backward", "rollouts", "seconds"]),
-        pd.DataFrame({"reason": [reasons.get(name, "") for name in entrants]}),
+        pd.DataFrame({"reason": [reasons.get(name, found.why_unmeasured) for name in entrants]}),
     ]
     return Comparison(
         pd.concat(columns, axis=1),
@@ -177,4 +177,6 @@ def _tally(picks: pd.DataFrame, known: Sequence[str], found: Windows) -> dict[st
     for name, (count, trials) in shares.items():
         low, high = wilson(count, trials, found.settings.criteria.confidence)
         row |= {name: count / trials if trials else np.nan, f"{name}_low": float(low), f"{name}_high": float(high)}
+    if found.why_unmeasured:  # no pick was tested, so none has failed
+        return row | dict.fromkeys(set(row) - {"picked", "known"}, np.nan)
     return row

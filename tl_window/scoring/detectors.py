@@ -1,6 +1,6 @@
 """A behaviour's detector as a scorer: is the behaviour in the reply?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tl_window.behaviors.functions import Detector, GroupDetector, check_reply_test, name_of
 from tl_window.core.functions import as_verdict_or_none
@@ -34,7 +34,7 @@ class DetectorScorer(Scorer[bool | None]):
 
 
 def _one_each(verdicts: object, replies: int) -> list[object]:
-    listed = list(verdicts) if isinstance(verdicts, Iterable) else [verdicts]
+    listed = list(verdicts) if isinstance(verdicts, Iterable) and not isinstance(verdicts, Mapping) else [verdicts]
     if len(listed) != replies:
         raise ValueError(f"The group detector gave {len(listed)} verdicts for {replies} replies. Give one each.")
     return listed

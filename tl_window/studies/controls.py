@@ -14,7 +14,7 @@ from tl_window.measure.experiments import Condition, Experiment
 from tl_window.measure.search import find_windows
 from tl_window.measure.sweeps import DOSE_COLUMNS, Sweep
 from tl_window.measure.tables import rates, scores_of
-from tl_window.measure.verdicts import Verdict
+from tl_window.measure.verdicts import UNMEASURED, Verdict
 from tl_window.model.subject import Subject
 from tl_window.scoring.detectors import DetectorScorer
 from tl_window.storage.result import Result
@@ -25,6 +25,8 @@ class RandomControls(Result, kind="RandomControls"):
 
     def summary(self) -> str:
         controls = self._table[1:]
+        if len(controls) and controls.verdict.isin(UNMEASURED).all():
+            return f"nothing to measure. {Verdict(controls.verdict.iloc[0]).reason}"
         opened, n = int((controls.verdict == Verdict.OPEN).sum()), len(controls)
         low, high = wilson(opened, n, self.settings.criteria.confidence)
         return f"{opened} of {n} matched random neurons open a window ({low:.2f} to {high:.2f})"

@@ -6,9 +6,9 @@ from numpy.typing import ArrayLike
 
 from tl_window.core.arguments import checked
 from tl_window.core.doses import MODES, Dose, Pin, as_floats
-from tl_window.core.geometry import drive
+from tl_window.core.geometry import dose_at, drive
 from tl_window.core.targets import Neuron, TargetLike, Targets, as_target
-from tl_window.measure.verdicts import Verdict
+from tl_window.measure.verdicts import UNDECIDED
 from tl_window.measure.window_tables import Windows
 from tl_window.model.activations import measure_cosines
 from tl_window.model.subject import Subject
@@ -63,20 +63,24 @@ def locate_pin(subject: Subject, neuron: TargetLike, values: ArrayLike, windows:
                 f"These windows lack the {'+' if sign > 0 else '-'}v branch of {target}. Use tw.find_windows on it."
             )
         edges, reached = branches.loc[sign], sign * cosine
-        lands = _where(reached, edges)
+        lands = _where(reached, edges, sign)
         g = pin.value / subject.budget(target)
         rows.append((str(target), pin.value, g, sign, reached, edges.trigger_measured, edges.ceiling_measured, lands))
     columns = ["target", "value", "g", "sign", "cosine", "trigger", "ceiling", "lands"]
     return PinLanding(pd.DataFrame(rows, columns=columns), subject.settings("locate_pin"))
 
 
-def _where(cosine: float, branch: pd.Series) -> str:
-    if branch.verdict == Verdict.UNDETERMINED:
+def _where(cosine: float, branch: pd.Series, sign: int) -> str:
+    if branch.verdict in UNDECIDED:
         return "on an undetermined branch"
     if cosine >= branch.ceiling_measured:
         return "past the ceiling"
     if cosine > branch.control_end_measured:
         return "past the end of control"
+    is_nominal = branch.coordinate == "nominal"
+    last_seen = branch.control_end_above
+    if cosine > (drive(dose_at(last_seen), sign * branch.c0) if is_nominal else last_seen):
+        return "past the doses that were run"
     if cosine >= branch.trigger_measured:
         return "inside the window"
     return "on a closed branch" if np.isnan(branch.trigger_measured) else "below the trigger"
