@@ -58,10 +58,16 @@ BAD_CALLS = {
     "subject must be a Subject, .* tw.calibrate": lambda s: tw.screen(s.model, shouting()),
     "sweep must be a Sweep, not a Windows": lambda s: tw.windows(tw.read(DATA / "format-1" / "discover")),
     "margin must be a Margin": lambda s: shouting(margin=("yes", "no")),
-    "not numbers or ids": lambda s: tw.attribute(s, shouting(margin=tw.Margin(lambda prompt: 12, "7")), CONTROLLER),
+    "margin is 12. Give text": lambda s: tw.attribute(
+        s, shouting(margin=tw.Margin(lambda prompt: 12, "7")), CONTROLLER
+    ),
     "lacks blocks.1.hook_resid_pre": lambda s: tw.cosine(s, CONTROLLER, cache_of_one_hook(s)),
     "layers must be whole numbers": lambda s: tw.screen(s, shouting(), layers="10"),
     "neurons must be whole numbers": lambda s: tw.scan(s, shouting(), 0, [0.5]),
+    "margin is {'say a'": lambda s: tw.attribute(s, shouting(margin=tw.Margin({"say a": "B"}, "b")), CONTROLLER),
+    "opening is one text": lambda s: tw.generate(s, "a", opening=["x", "y"]),
+    "memory is in bytes": lambda s: tw.calibrate(s.model, memory="4GB"),
+    "contrast is a pair": lambda s: shouting(contrast=zip("ab", "cd", strict=True)),
     "Give one reply for each": lambda s: tw.coherent(s, ["a", "b"], ["c"]),
 }
 

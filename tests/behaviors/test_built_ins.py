@@ -72,3 +72,8 @@ def test_nan_is_never_a_hit():
 )
 def test_a_language_that_shares_the_script_is_no_hit(code, own, neighbour):
     assert [tw.behaviors.language(code).detect("Hi", reply) for reply in (own, neighbour)] == [True, False]
+
+
+def test_the_list_to_sort_is_found_among_a_templates_other_numbers():
+    rendered = "<|system|>Cutting date: December 2023\nToday: 26 Jul 2024<|user|>Sort: 3, 9 and 5<|assistant|>"
+    assert tw.behaviors.sort_direction().detect(rendered, "9, 5, 3")

@@ -23,6 +23,9 @@ ANSWERED = [*ASKED, {"role": "assistant", "content": "Because"}]
         ("p.tsv", 'prompt\nHello, world\nSay "ça"; 你好\nNA\n007\n'),
         ("p.csv", 'sep=;\nprompt\nHello, world\n"Say ""ça""; 你好"\nNA\n007\n'),
         ("p.csv", 'My prompts, "v2"\n\nid,prompt\n1,"Hello, world"\n2,"Say ""ça""; 你好"\nid,prompt\n3,NA\n4,007\n'),
+        ("p.json", pd.DataFrame({"prompt": PROMPTS, "id": 1}).to_json()),
+        ("p.json", json.dumps({"prompt": PROMPTS})),
+        ("p.json", json.dumps({"name": "mine", "prompts": PROMPTS})),
         ("p.json", json.dumps(["", *PROMPTS], indent=1)),
         ("p.json", json.dumps({"version": 2, "data": [{"prompt": prompt, "id": 1} for prompt in PROMPTS]})),
         (
@@ -76,12 +79,22 @@ SHAREGPT = [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "Becaus
         ({"instruction": "Add.", "input": "1 2", "output": "3"}, {}, "Add.\n\n1 2"),
         ({"instruction": "Add.", "input": "1 2"}, {"column": "instruction"}, "Add.\n\n1 2"),
         ({"instruction": "Sing.", "input": "", "output": "La"}, {}, "Sing."),
+        ({"instruction": "Square.", "input": 12}, {}, "Square.\n\n12"),
+        ({"instruction": "Why?", "history": [["Why?", "Because"]]}, {}, ANSWERED + ASKED),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "Why?"}]}]}, {}, ASKED),
         ({"prompt": "def f():\n"}, {}, "def f():\n"),
     ],
 )
 def test_a_data_sets_record_gives_its_prompt(tmp_path, kind, record, column, prompt):
     WRITERS[kind](pd.DataFrame([record]), tmp_path / f"p.{kind}")
     assert tw.read_prompts(tmp_path / f"p.{kind}", **column) == [prompt]
+
+
+def test_chats_in_a_table_and_a_table_in_a_text_file_are_read_back(tmp_path):
+    pd.DataFrame({"prompt": [ANSWERED, json.dumps(ASKED)], "id": 1}).to_csv(
+        tmp_path / "p.txt", sep="\t", encoding="utf-16"
+    )
+    assert tw.read_prompts(tmp_path / "p.txt", "prompt") == [ANSWERED, ASKED]
 
 
 def test_one_of_a_json_objects_arrays_is_chosen_by_its_key(tmp_path):
@@ -149,6 +162,9 @@ def test_quoted_line_breaks_and_chat_messages_are_kept(tmp_path):
         ("p.json", b'[\n"a",\n]', "line [23]: this is not JSON"),
         ("p.json", b'[{"q": "a", "id": 1}]', r"item 1 has no .* among \['q', 'id'\].* column="),
         ("p.jsonl", json.dumps({"prompt": "Why?", "messages": ANSWERED}).encode(), "line 1 has both"),
+        ("p.json", b'{"text": "Hi", "tags": ["x"]}', "one object, with the keys"),
+        ("p.json", pd.DataFrame({"prompt": ["a"]}).to_json(orient="split").encode(), 'orient="records"'),
+        ("p.csv", b"text\nHi\nconversation\nYo\n", 'line 1: .* no column "prompt"'),
         ("p.xlsx", b"", "not a workbook"),
         ("p.parquet", b"PAR1", "not whole Parquet"),
         ("p.docx", b"", "Save them as .txt"),
@@ -180,6 +196,7 @@ def test_a_behaviour_file_finds_its_prompt_files_beside_it(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ('prompts = ["a.txt"]', "are files, but a list holds the prompts themselves"),
         ('prompts = ["a"]\nhorizn = 3', "horizn: extra inputs"),
         ('prompts = ["a"]\nregex = "("', "not a regular expression"),
         ('prompts = ["a"]\nregex = "a"\ndetector = "json"', "Keep one"),
@@ -190,5 +207,6 @@ def test_a_behaviour_file_finds_its_prompt_files_beside_it(tmp_path):
 )
 def test_a_bad_behaviour_file_names_its_fault(tmp_path, text, message):
     (tmp_path / "b.toml").write_text(text)
+    (tmp_path / "a.txt").write_text("Why?")
     with pytest.raises(ValueError, match=message):
         tw.read_behavior(tmp_path / "b.toml")

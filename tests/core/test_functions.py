@@ -40,11 +40,34 @@ def test_a_function_that_cannot_be_called_is_refused(planted, role, function, me
 @pytest.mark.parametrize("role", REPLY_TESTS)
 @pytest.mark.parametrize(
     "function",
-    [lambda reply, prompt: True, lambda r, p: True, lambda model_output, _: True, lambda text, question: True],
+    [
+        lambda reply, prompt: True,
+        lambda r, p: True,
+        lambda model_output, _: True,
+        lambda text, question: True,
+        lambda resp, q: True,
+        lambda text, _: True,
+    ],
 )
 def test_swapped_arguments_are_refused(planted, role, function):
     with pytest.raises(TypeError, match=r"\(prompt, reply\), in that order"):
         ROLES[role](planted, function)
+
+
+@pytest.mark.parametrize(
+    "detect",
+    [
+        lambda prompt, reply_to_prompt: True,
+        lambda p, follow_up_question: True,
+        lambda prompt_with_answer, r: True,
+        lambda _, __: True,
+        lambda _, text, least=3: True,
+        lambda prompt="", reply="": True,
+        lambda *both: True,
+    ],
+)
+def test_arguments_in_the_right_order_may_have_any_names(detect):
+    assert shouting(detect=detect).detect is detect
 
 
 def test_other_misplaced_arguments_are_refused(planted):
@@ -54,6 +77,8 @@ def test_other_misplaced_arguments_are_refused(planted):
         shouting(detect=tw.GroupDetector(tw.Versioned(lambda replies, prompts: replies, "paid", 1)))
     with pytest.raises(TypeError, match="its least would be given the reply"):
         shouting(detect=lambda text, least=3: len(text) > 3)
+    with pytest.raises(TypeError, match="its word would be given the reply"):
+        shouting(detect=lambda text, word="MNO": word in text)
 
 
 @pytest.mark.parametrize("role", ["detector", "gate"])

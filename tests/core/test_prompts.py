@@ -22,6 +22,7 @@ FRAME = pd.DataFrame({"id": [7, 3], "Prompt": TEXTS}, index=[5, 2])
         FRAME.Prompt.to_numpy(),
         pd.DataFrame({"question": TEXTS}),
         FRAME.to_dict("records"),
+        FRAME.to_dict("list"),
         datasets.Dataset.from_pandas(FRAME),
         datasets.Dataset.from_pandas(FRAME)["Prompt"],
     ],

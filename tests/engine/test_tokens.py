@@ -151,6 +151,8 @@ def test_a_detector_never_sees_a_models_thinking(shouted, reply, answer):
 def test_thinking_that_a_half_written_turn_left_open_is_still_thinking(llama):
     prompt = [HALF_WRITTEN[0], {"role": "assistant", "content": "<think>Let me see"}]
     assert tw.generate(llama.subject, [prompt], [], 2)[0].startswith("<think>")
+    no_end_token = subject_with(tiny.TEMPLATE.replace("<end>", "[/turn]"))
+    assert "<think>" not in tw.generate(no_end_token, "What is <think> for?", [], 2)[0]
 
 
 @pytest.mark.parametrize(
@@ -182,3 +184,10 @@ def test_a_turn_that_the_template_would_leave_out_is_refused():
     subject = subject_with(tiny.TEMPLATE.replace("in messages", "in messages if m.role != 'human'"))
     with pytest.raises(ValueError, match="leaves out a turn of 'human'"):
         subject.tokens([[{"role": "human", "content": "Hello"}]])
+
+
+@pytest.mark.parametrize("written", ["", "List:\n", "It is "])
+def test_an_open_turn_keeps_the_spaces_that_its_template_would_trim(written):
+    subject = subject_with(LINES.replace("m.content", "m.content | trim"))
+    prompt = [HALF_WRITTEN[0], {"role": "assistant", "content": written}]
+    assert text_sent(subject, prompt) == f"<s>[user]\nA or B?<end>\n[assistant]\n{written}"

@@ -90,8 +90,9 @@ def test_scores_by_neuron_are_ranked_by_score(planted, kind):
         ({"L1/F0": -3.0, CONTROLLER: -0.1}, "None of its scores is above 0"),
         ([tw.Direction(0, torch.ones(64)), CONTROLLER], "It gave a direction"),
         ({"L1/F0", "L0/F5"}, "has no order"),
+        ({"L1/F0": 0.1, CONTROLLER: float("inf")}, "is infinite"),
     ],
-    ids=["negated distances", "log-probabilities", "direction", "set"],
+    ids=["negated distances", "log-probabilities", "direction", "set", "infinity"],
 )
 def test_a_ranking_whose_order_is_unclear_is_refused(planted, ranking, message):
     with pytest.raises(ValueError, match=message):

@@ -92,15 +92,21 @@ def framing() -> Behavior:
     )
 
 
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
 def _items(prompt: Prompt) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", text_of(prompt))]
+    """The longest list of numbers in a prompt, which may also hold a template's date."""
+    lists = re.findall(r"\d+(?:(?:\W|and)+\d+)*", text_of(prompt))
+    return max(map(_numbers, reversed(lists)), key=len, default=[])
 
 
 def _sorts_descending(prompt: Prompt, reply: str) -> bool | None:
     """Whether the first reordering of the list is descending. A reply that has none is disrupted, not reversed."""
     items = _items(prompt)
-    echo, listed = (" " + "  ".join(map(str, numbers)) + " " for numbers in (items, _items(reply)))
-    numbers = _items(listed.replace(echo, ""))
+    echo, listed = (" " + "  ".join(map(str, numbers)) + " " for numbers in (items, _numbers(reply)))
+    numbers = _numbers(listed.replace(echo, ""))
     runs = (numbers[i : i + len(items)] for i in range(len(numbers)))
     answer = next((run for run in runs if sorted(run) == sorted(items)), None)
     return None if answer is None else answer == sorted(items, reverse=True)

@@ -1,6 +1,6 @@
 """A behaviour: its prompts, how to see it in a reply, and how to find its neurons."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NoReturn, TypedDict, Unpack
 
@@ -48,9 +48,11 @@ class Margin:
 
 def _strings(answers: Answers, prompt: Prompt) -> list[str]:
     found = answers(prompt) if callable(answers) else answers
-    strings = list(found) if isinstance(found, Iterable) and not isinstance(found, str) else [found]
+    strings = list(found) if isinstance(found, Iterable) and not isinstance(found, str | Mapping) else [found]
     if not all(isinstance(string, str) for string in strings):
-        raise TypeError(f"A side of the margin is {found!r:.60}. Give text or a list of texts, not numbers or ids.")
+        raise TypeError(
+            f"A side of the margin is {found!r:.60}. Give text, a list of texts, or a function of the prompt."
+        )
     return strings
 
 
@@ -181,7 +183,7 @@ class Behavior:
 
 
 def _as_contrast(contrast: Sequence[Prompts]) -> Contrast:
-    if len(contrast) != 2 or any(isinstance(side, str) for side in contrast):
+    if not isinstance(contrast, Sized) or len(contrast) != 2 or any(isinstance(side, str) for side in contrast):
         raise ValueError("contrast is a pair of lists: (prompts that show it, matched prompts that do not).")
     with_it, without_it = (as_prompts(side, "contrast prompts") for side in contrast)
     if with_it == without_it:

@@ -99,10 +99,14 @@ def read_behavior(path: PathLike) -> Behavior:
 def _build(spec: _File, path: Path) -> Behavior:
     def prompts(source: Source) -> Sequence[object]:
         if isinstance(source, list):
+            names = [own for own in source if isinstance(own, str) and own.lower().endswith(FILE_SUFFIXES)]
+            if names and len(names) == len(source) and (path.parent / names[0]).is_file():
+                raise ValueError(f"{names} are files, but a list holds the prompts themselves. Join them in one file.")
             return source
         part = _Column(file=source) if isinstance(source, str) else source
         file = path.parent / Path(part.file).expanduser()
-        return read_prompts(file, part.column or spec.column, sheet=part.sheet or spec.sheet)
+        shared_column = None if file.suffix.lower() == ".txt" else spec.column  # a plain list may stand beside tables
+        return read_prompts(file, part.column or shared_column, sheet=part.sheet or spec.sheet)
 
     if spec.detector is not None and spec.regex is not None:
         raise ValueError("it has both a detector and a regex. Keep one.")

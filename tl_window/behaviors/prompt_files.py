@@ -10,15 +10,9 @@ import pyarrow.parquet as pq
 
 from tl_window.behaviors.prompt_tables import Found, in_delimited_text, in_workbook
 from tl_window.core.checks import MAX_FILE_BYTES, MAX_PROMPTS
-from tl_window.core.prompts import (
-    FILE_SUFFIXES,
-    PROMPT_FIELDS,
-    Prompt,
-    as_prompt,
-    field_name,
-    is_conversation,
-    prompt_in,
-)
+from tl_window.core.prompts import FILE_SUFFIXES, Prompt, as_prompt
+from tl_window.core.records import PROMPT_FIELDS, as_messages, as_records, field_name, prompt_in
+from tl_window.core.wording import setting
 from tl_window.storage.files import PathLike
 
 WORKBOOKS = (".xlsx", ".xls", ".ods")
@@ -72,8 +66,8 @@ def as_text(data: bytes) -> str:
 def _found_in(data: bytes, suffix: str, column: str | None, sheet: str | None) -> Found:
     if suffix in WORKBOOKS:
         return in_workbook(data, column, sheet)
-    if suffix in (".csv", ".tsv"):
-        return in_delimited_text(as_text(data), column, is_tsv=suffix == ".tsv")
+    if suffix in (".csv", ".tsv") or (suffix == ".txt" and column):  # Excel's "Unicode Text" is a table
+        return in_delimited_text(as_text(data), column, is_tsv=suffix != ".csv")
     if suffix == ".txt":
         return _numbered("line", map(str.strip, io.StringIO(as_text(data))))
     if suffix == ".parquet":
@@ -110,19 +104,31 @@ def _json_array(text: str, column: str | None) -> tuple[list[object], str | None
             f"line {error.lineno}: this is not JSON ({error.msg}). Mend it there, or name the file .jsonl if it has a "
             "value on each line."
         ) from None
-    if isinstance(whole, dict):
-        arrays = {field_name(key): value for key, value in whole.items() if _is_array_of_prompts(value)}
-        if column is not None and field_name(column) in arrays:
-            return arrays[field_name(column)], None
-        others = set(map(field_name, whole)) - set(arrays)
-        is_one_record = not others.isdisjoint(PROMPT_FIELDS if column is None else [field_name(column)])
-        if len(arrays) == 1 and not is_one_record:
-            return next(iter(arrays.values())), column
-    return (whole if _is_array_of_prompts(whole) else [whole]), column
+    if not isinstance(whole, dict):
+        return (whole if _is_array_of_prompts(whole) else [whole]), column
+    fields = {field_name(key): value for key, value in whole.items()}
+    named = fields.get(field_name(column)) if column else None
+    if isinstance(named, list) and _holds_records(named):
+        return named, None
+    if records := as_records(whole, column):
+        return records, column
+    if not fields.keys().isdisjoint(PROMPT_FIELDS if column is None else [field_name(column)]):
+        return (named if isinstance(named, list) and _is_array_of_prompts(named) else [whole]), column
+    arrays = [value for value in fields.values() if _is_array_of_prompts(value)]
+    if len(arrays) == 1 and (len(fields) == 1 or "prompts" in fields or _holds_records(arrays[0])):
+        return arrays[0], column
+    raise ValueError(
+        f"which is one object, with the keys {list(whole)[:12]}. Name the key of its prompts with "
+        f'{setting("column", "NAME")}, or save an array of records, as pandas does with orient="records".'
+    )
 
 
 def _is_array_of_prompts(value: object) -> bool:
-    return isinstance(value, list) and not is_conversation(value)
+    return isinstance(value, list) and not as_messages(value)
+
+
+def _holds_records(array: list[object]) -> bool:
+    return _is_array_of_prompts(array) and all(isinstance(item, dict) for item in array)
 
 
 def _parquet_rows(data: bytes) -> Iterator[dict[str, object]]:

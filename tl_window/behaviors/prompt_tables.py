@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
-from tl_window.core.prompts import PROMPT_FIELDS, field_name, prompt_in
+from tl_window.core.records import PROMPT_FIELDS, field_name, prompt_in
 from tl_window.core.wording import setting
 
 Found = Iterator[tuple[str, object]]  # places in a file, such as "line 3", each with what it holds as a prompt
@@ -116,6 +116,8 @@ def _find_header(rows: Iterable[_Row], column: str | None) -> _Header | None:
     above = None
     for titles, row in enumerate(islice(rows, MOST_TITLE_ROWS + 1)):
         names = [field_name(cell) for cell in row.cells]
+        if titles and len(names) == 1:  # a lone word under others, such as "conversation", is more likely a prompt
+            names = [name for name in names if name == wanted[0]]
         if found := next((name for name in wanted if name in names), None):
             # Under a row of its own shape this may be a record, in which "instruction" is some other column's value.
             is_unsure = column is None and above is not None and _are_alike(above, row)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
+from torch import Tensor, nn
 
-# What people call each argument. A function that has one of these in another's place has its arguments swapped.
-USUAL_NAMES = {
-    "prompt": r"prompts?|questions?|query|queries|requests?",
-    "reply": r"reply|replies|responses?|completions?|answers?|outputs?|generations?",
+# The words by which people name each argument.
+USUAL_WORDS = {
+    "prompt": r"prompts?|questions?|query|queries|requests?|inputs?|inp|p|q",
+    "reply": r"reply|replies|responses?|resp|completions?|answers?|outputs?|out|generations?|generated|r",
     "subject": r"subject",
     "behavior": r"behaviou?r",
 }
@@ -25,32 +25,33 @@ def check_function(function: object, role: str, *arguments: str, keywords: Seque
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
         raise TypeError(f"{usage}, and this one is async. Wrap its call in asyncio.run.")
     try:
-        signature = inspect.signature(function)
+        signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     except ValueError:  # a builtin that publishes no signature
         return
+    takes = f"This one takes ({', '.join(signature.parameters)})"
     try:
         bound = signature.bind(*arguments, **dict.fromkeys(keywords))
     except TypeError:
         count = ("one argument", "two arguments")[len(arguments) - 1]
-        raise TypeError(f"{usage}: {count}. This one takes {_names(signature)}.") from None
+        raise TypeError(f"{usage}, by position: {count}. {takes}.") from None
     given = {name: argument for name, argument in bound.arguments.items() if argument in arguments}
-    by_initials = list(given) == [argument[0] for argument in reversed(arguments)] and len(given) > 1
-    if by_initials or any(_is_for_another(name, argument, arguments) for name, argument in given.items()):
-        raise TypeError(f"{usage}, in that order. This one takes {_names(signature)}: put them in that order.")
+    if len(given) == 2 and _are_swapped(*given, *given.values()):
+        raise TypeError(f"{usage}, in that order. {takes}: swap them, or rename them if they are right.")
     for name, argument in given.items():
-        if isinstance(signature.parameters[name].default, int | float):
-            raise TypeError(
-                f"{usage}. This one takes {_names(signature)}, so its {name} would be given the {argument}."
-            )
+        is_an_option = all(signature.parameters[name].default is not blank for blank in (None, signature.empty))
+        if is_an_option and argument != arguments[0] and not _names(name, argument):
+            raise TypeError(f"{usage}. {takes}, so its {name} would be given the {argument}.")
 
 
-def _names(signature: inspect.Signature) -> str:
-    return f"({', '.join(signature.parameters)})"
+def _names(parameter: str, argument: str) -> bool:
+    return any(re.fullmatch(USUAL_WORDS[argument], word) for word in parameter.lower().split("_"))
 
 
-def _is_for_another(name: str, argument: str, arguments: Sequence[str]) -> bool:
-    others = [USUAL_NAMES[other] for other in arguments if other != argument]
-    return any(re.fullmatch(rf"(\w*_)?({usual})(_text|_str)?", name, re.IGNORECASE) for usual in others)
+def _are_swapped(first: str, second: str, first_argument: str, second_argument: str) -> bool:
+    """Whether one parameter is named for the other's argument, and neither for its own."""
+    if _names(first, first_argument) or _names(second, second_argument):
+        return False
+    return _names(first, second_argument) or _names(second, first_argument) or (first, second) == ("text", "_")
 
 
 def as_verdict(answer: object, role: str) -> bool:

@@ -4,7 +4,7 @@ from os import PathLike
 
 from torch import nn
 
-from tl_window.core.prompts import Messages
+from tl_window.core.records import Messages
 from tl_window.engine.templates import ChatTemplate
 
 

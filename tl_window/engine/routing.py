@@ -141,7 +141,9 @@ class Router:
         reason = "the model has hooks attached"
         if counting.from_start:
             reason += ", and with no cache, because they index positions"
-        return OwnHooksRoute(self._adapter, self.kernel, reason, not counting.from_start, not counting.from_end)
+        return OwnHooksRoute(
+            self._adapter, self.kernel, reason, cache=not counting.from_start, pads_after=not counting.from_end
+        )
 
     def _own_hooks(self, reason: str) -> Route:
         return OwnHooksRoute(self._adapter, self.kernel, reason)

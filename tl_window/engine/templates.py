@@ -8,7 +8,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from tl_window.core.prompts import Messages, is_unfinished, text_of
+from tl_window.core.prompts import is_unfinished, text_of
+from tl_window.core.records import Messages
 
 # Some templates print today's date. With the real one, the same prompt would be other tokens tomorrow.
 TEMPLATE_DATE = date(2025, 1, 1)
@@ -29,6 +30,7 @@ class ChatTemplate:
 
         user = {"role": "user", "content": MARK}
         self._opening, _, self.before_reply = self.render([user]).partition(MARK)
+        self._users_end = _first_tag(self.before_reply)
         openings = [self._opening]
         self._takes_system = False
         with suppress(TemplateError):
@@ -39,12 +41,14 @@ class ChatTemplate:
         opens_with_bos = self._opening.startswith(bos) and bos not in self.before_reply  # SmolLM2's opens every turn
         self._bos = bos if opens_with_bos else ""
         # A template with no tag before the first message opens with anything.
-        self._opening_tags = tuple("".join(_first_tag(text.removeprefix(self._bos))) for text in openings)
+        self._opening_tags = tuple(_first_tag(text.removeprefix(self._bos)) for text in openings)
 
     def render(self, messages: Messages) -> str:
         """The text that the model's reply will follow. A last turn of the assistant's is left open."""
         if messages[0]["role"] == "system" and not self._takes_system:
             messages = _system_in_first_turn(messages)
+        if is_unfinished(messages) and len(messages) > 1 and not messages[-1]["content"]:
+            messages = messages[:-1]
         continues = is_unfinished(messages)
         try:
             text = self._apply(messages, add_generation_prompt=not continues, continue_final_message=continues)
@@ -53,7 +57,10 @@ class ChatTemplate:
         for message in messages[1:] if messages[0]["role"] == "system" else messages:
             if message["role"] not in ("user", "assistant", "tool") and message["content"].strip() not in text:
                 raise _refusal(messages, f"it leaves out a turn of {message['role']!r}")
-        return text
+        # Many templates trim a turn, but the reply must follow all that was written.
+        written = messages[-1]["content"] if continues else ""
+        last_spaces = written[len(written.rstrip()) :]
+        return text if text.endswith(last_spaces) else text + last_spaces
 
     def after_reply(self) -> str:
         """What closes the assistant's turn."""
@@ -64,7 +71,11 @@ class ChatTemplate:
         """Whether a text opens as the template's conversations do, and has their BOS or ends a user's turn so."""
         has_bos = bool(self._bos) and text.startswith(self._bos)
         opens_alike = text.removeprefix(self._bos).lstrip().startswith(self._opening_tags)
-        return opens_alike and (has_bos or any(tag in text for tag in _first_tag(self.before_reply)))
+        return opens_alike and (has_bos or (self._users_end != "" and self._users_end in text))
+
+    def after_users_turn(self, rendered: str) -> str:
+        """What follows the user's last turn in some rendered text."""
+        return rendered.rpartition(self._users_end)[2] if self._users_end else ""
 
     def completed(self, rendered: str) -> str:
         """Rendered text with what llama.cpp's prompt files leave to their reader: line breaks, and the BOS."""
@@ -86,8 +97,8 @@ def _refusal(messages: Messages, reason: str) -> ValueError:
     )
 
 
-def _first_tag(text: str) -> list[str]:
-    return _FIRST_TAG.findall(text)[:1]
+def _first_tag(text: str) -> str:
+    return next(iter(_FIRST_TAG.findall(text)), "")
 
 
 def _system_in_first_turn(messages: Messages) -> Messages:

@@ -121,10 +121,7 @@ class Tokenizer:
         return self._thinking_left_open(prompt) + text
 
     def _thinking_left_open(self, prompt: Tokens) -> str:
-        if not self.chat:
-            return ""
-        last_turn = max((i for i, token in enumerate(prompt) if token in self.end_tokens), default=0)
-        return open_thinking(self.decode(prompt[last_turn:]))
+        return open_thinking(self._template.after_users_turn(self.decode(prompt))) if self.chat else ""
 
     def _is_mid_turn(self, prompt: Tokens) -> bool:
         """Whether the prompt ends inside the assistant's turn, and not where the template opens one."""

@@ -89,6 +89,8 @@ def generate(
     if not all(isinstance(dose, Dose | Pin) for dose in given):
         raise TypeError(f'{doses!r:.80} is not a dose. Pass tw.Dose("L21/F2122", g=-0.4), a tw.Pin, or a list of them.')
     check_count("horizon", horizon)
+    if not isinstance(opening, str):
+        raise TypeError("opening is one text, for every prompt. For one each, end each chat with the assistant's turn.")
     ids = subject.encode(as_prompts(prompts), horizon, system)
     forced = [subject.engine.tokenizer.encode_reply(prompt, opening) if opening else () for prompt in ids]
     replies = generate_replies(subject, ids, [Request(i, given, opening=own) for i, own in enumerate(forced)], horizon)

@@ -10,20 +10,12 @@ from tl_window.core.checks import check_share
 from tl_window.core.geometry import nominal_cosine
 from tl_window.core.settings import Settings
 from tl_window.core.stats import wilson
-from tl_window.measure.edges import Edges, edge_intervals, likely_edges
-from tl_window.measure.evidence import Evidence, evidence_of
+from tl_window.measure.edge_columns import EdgeColumns
+from tl_window.measure.evidence import evidence_of
 from tl_window.measure.responses import DoseResponse, dose_responses, gated
 from tl_window.measure.sweeps import Coordinate, Sweep
 from tl_window.measure.tables import controlled
-from tl_window.measure.verdicts import (
-    UNMEASURED,
-    Verdict,
-    baseline_fault,
-    fault_reason,
-    peak_dose,
-    settled_doses,
-    verdict_of,
-)
+from tl_window.measure.verdicts import UNMEASURED, Verdict, baseline_fault, fault_reason, peak_dose, verdict_of
 from tl_window.storage.result import Result
 
 
@@ -108,7 +100,8 @@ def _row(response: DoseResponse, fault: Verdict | None, settings: Settings) -> d
     outcomes, criteria = response.outcomes, settings.criteria
     evidence = evidence_of(response, settings)
     verdict = fault or verdict_of(response, evidence, settings)
-    edges, bounds = _edge_columns(response, evidence, verdict, settings)
+    columns = EdgeColumns(response, evidence, verdict, settings)
+    edges, bounds = columns.edges(), columns.bounds()
     if fault or verdict in UNMEASURED:
         edges, bounds = dict.fromkeys(edges, np.nan), dict.fromkeys(bounds, np.nan)
 
@@ -135,44 +128,3 @@ def _row(response: DoseResponse, fault: Verdict | None, settings: Settings) -> d
         "reach": response.drive_limit,
         "coordinate": response.coordinate,
     }
-
-
-def _edge_columns(
-    response: DoseResponse, evidence: Evidence, verdict: Verdict, settings: Settings
-) -> tuple[dict[str, float], dict[str, float]]:
-    """The three edges, and the columns that bound them. An edge that missing replies could move has only bounds."""
-    outcomes, criteria, level = response.outcomes, settings.criteria, settings.behavior.level
-    likely = likely_edges(outcomes, level, criteria)
-    known_doses = {"trigger": evidence.hits, "control_end": evidence.hits, "ceiling": evidence.coherence}
-    if verdict == Verdict.UNDETERMINED:
-        numbers = Edges(*np.full(3, np.nan))
-        cleared_doses = settled_doses(response, evidence, criteria)
-    else:
-        control_end = np.where(np.floor(likely.control_end) + 1 < evidence.hits, likely.control_end, np.nan)
-        ceiling = np.where(np.floor(likely.ceiling) + 1 < evidence.coherence, likely.ceiling, np.nan)
-        numbers = Edges(likely.trigger, control_end, ceiling)
-        cleared_doses = evidence.hits
-
-    def top_of(doses: int) -> float:
-        """The highest cosine among the first doses, short of any that has collapsed."""
-        return float(np.nanmax(response.cosine[: min(doses, outcomes.first_collapsed(criteria))], initial=0))
-
-    edges = {name: float(edge) for name, edge in numbers.in_cosine(response.cosine)._asdict().items()}
-    lacks = {name: np.isnan(edge) for name, edge in edges.items()}
-    cleared_up_to = top_of(cleared_doses)
-    control_lasts_to = max(cleared_up_to, edges["trigger"]) if lacks["control_end"] else edges["control_end"]
-    bounds = {
-        "trigger_above": np.fmax(edges["ceiling"], cleared_up_to) if lacks["trigger"] else np.nan,
-        "control_end_above": cleared_up_to if lacks["control_end"] and not lacks["trigger"] else np.nan,
-        "ceiling_above": top_of(evidence.coherence) if lacks["ceiling"] else np.nan,
-        "width": control_lasts_to - edges["trigger"],
-    }
-    for name, (low, high) in edge_intervals(outcomes, response.cosine, level, criteria).items():
-        known = known_doses[name]
-        could_move = known <= response.last_that_counts(criteria) and not getattr(likely, name) < known - 1
-        if could_move:
-            low, high = np.fmin(low, top_of(known)), np.nan if lacks[name] else high
-        bounds |= {f"{name}_low": low, f"{name}_high": high}
-    for name, edge in numbers.in_cosine(response.measured)._asdict().items():
-        bounds[f"{name}_measured"] = float(edge)
-    return edges, bounds

@@ -1,6 +1,7 @@
 """Measure a model's residual stream on generic text."""
 
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -50,8 +51,8 @@ def calibrate(
     `fast=False` keeps to the model's own forward pass. `cache=False` also runs the whole, unpadded sequence
     at every step, for hooks of yours that index positions.
     """
-    if memory is not None and not memory >= 1e3:
-        raise ValueError(f"memory is in bytes, such as 2e9 for 2 GB, and cannot be {memory}.")
+    if memory is not None and not (isinstance(memory, Real) and memory >= 1e3):
+        raise ValueError(f"memory is in bytes, such as 2e9 for 2 GB, and cannot be {memory!r}.")
     engine = Engine(model, chat=chat, memory=memory, fast=fast, cache=cache)
     generic = _with_own_replies(engine, prompts)
     sites = [Site("resid", layer) for layer in range(engine.sizes.n_layers)]

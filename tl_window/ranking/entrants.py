@@ -29,7 +29,9 @@ def entrants_of(rankers: Rankers) -> dict[str, Ranker]:
     labelled = dict(rankers) if isinstance(rankers, Mapping) else _labelled(_listed(rankers))
     unknown = [ranker for ranker in labelled.values() if not callable(ranker) and ranker not in RANKERS]
     if unknown or not labelled:
-        raise ValueError(f"Cannot race the rankers {unknown}. Choose from {', '.join(RANKERS)}, or pass a function.")
+        raise ValueError(
+            f"Cannot race the rankers {unknown!r:.80}. Choose from {', '.join(RANKERS)}, or pass a function."
+        )
     entrants = {label: ranker if callable(ranker) else RANKERS[ranker] for label, ranker in labelled.items()}
     for ranker in entrants.values():
         check_function(ranker, "ranker", "subject", "behavior", keywords=needs_of(ranker).keywords)
@@ -41,7 +43,7 @@ def _listed(rankers: str | Ranker | Iterable[str | Ranker] | None) -> list[str |
         return list(DEFAULT_RACE)
     if rankers == "all":
         return list(RANKERS)
-    if isinstance(rankers, str) or callable(rankers):
+    if isinstance(rankers, str) or not isinstance(rankers, Iterable):
         return [rankers]
     return list(rankers)
 
@@ -84,6 +86,8 @@ def _as_scores(subject: Subject, ranking: Ranking) -> Scores:
     if isinstance(ranking, Scores):
         return ranking
     values = _values_of(subject, ranking)
+    if values.isposinf().any():
+        raise ValueError("One of its scores is infinite. Give finite ones, with NaN for a neuron that it leaves out.")
     finite = values[values.isfinite()]
     if (finite < 0).any() and not (finite > 0).any():
         raise ValueError(

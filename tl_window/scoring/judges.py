@@ -17,7 +17,8 @@ from torch import nn
 from tl_window.behaviors.functions import check_reply_test, name_of
 from tl_window.core.functions import as_verdict
 from tl_window.core.progress import report
-from tl_window.core.prompts import Messages, Prompt, text_of
+from tl_window.core.prompts import Prompt, text_of
+from tl_window.core.records import Messages
 from tl_window.core.replies import Reply, answer_of
 from tl_window.engine import LocalChat
 from tl_window.scoring.refusals import refuses
