@@ -66,6 +66,8 @@ OWN_HOOKS = {("qwen3_5", "bridge"), ("olmo2", "hooked")}  # the fast route does 
 OTHER_CONFIGS = {
     "square": lambda: hf.LlamaConfig(**_GROUPED | {"intermediate_size": 32}),
     "square_conv": lambda: hf.GPT2Config(**_SIZE, n_inner=32),
+    "opt": lambda: hf.OPTConfig(**_SIZE, ffn_dim=48, init_std=0.2),
+    "gptj": lambda: hf.GPTJConfig(**_SIZE, rotary_dim=4),
     "mixtral": lambda: hf.MixtralConfig(**_GROUPED, num_local_experts=2, num_experts_per_tok=1),
     "granite_moe": lambda: hf.GraniteMoeConfig(**_GROUPED, **_MULTIPLIERS, num_local_experts=2, num_experts_per_tok=1),
     "wide_vocabulary": lambda: hf.LlamaConfig(**_GROUPED | {"vocab_size": 150_000}),

@@ -102,6 +102,36 @@ def test_a_hook_on_the_last_position_keeps_the_cache_and_never_meets_padding(lla
             assert subject.model.tokenizer.decode(made[0, -4:]) == reply
 
 
+def test_the_model_prefers_its_own_reply_under_a_hook_on_the_last_position(own):
+    def at_last_token(resid, hook):
+        return torch.cat([resid[:, :-1], resid[:, -1:] + 3], 1)
+
+    with own.model.hooks(fwd_hooks=[("blocks.1.hook_resid_post", at_last_token)]):
+        rows = [Row(ids) for ids in own.encode(PROMPTS)]
+        replies = own.engine.generate(rows, 6)
+        forced = [
+            [Row(row.prompt, opening=reply.tokens, reads=tuple(range(len(reply.tokens))))]
+            for row, reply in zip(rows, replies, strict=True)
+        ]
+        (choices,) = own.engine.teacher_force(forced, lambda batch: batch.run().greedy(), "")
+    assert choices == [token for reply in replies for token in reply.tokens]
+
+
+@pytest.mark.parametrize("where", [(slice(None), slice(40, None)), 0], ids=["late positions", "first row"])
+def test_a_hook_on_late_positions_or_one_row_acts_as_on_each_prompt_alone(llama, where):
+    def push(resid, hook=None):
+        resid = resid.clone()
+        resid[where] += 3
+        return resid
+
+    subject = llama.subject
+    with subject.model.hooks(fwd_hooks=[("blocks.1.hook_resid_post", push)]):
+        replies = tw.generate(subject, PROMPTS, [], 20)
+    with tiny.blocks(llama.plain)[1].register_forward_hook(lambda _, __, resid: push(resid)):
+        assert replies == [tiny.reference_reply(llama.plain, subject, prompt, [], 20) for prompt in PROMPTS]
+    assert replies != tw.generate(subject, PROMPTS, [], 20)
+
+
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_long_row_changes_no_other_rows_rotation(fast):
     plain = tiny.plain("longrope")

@@ -6,6 +6,7 @@ import tiny
 import torch
 import transformers as hf
 from tiny import PROMPTS
+from torch.nn.utils import prune
 
 import tl_window as tw
 
@@ -96,6 +97,52 @@ def test_an_adapter_that_would_be_left_out_is_refused_until_it_is_merged(family,
     merged = tuned.merge_and_unload()
     subject = tw.calibrate(tiny.bridge(merged), PROMPTS)
     assert not subject.post_norm and torch.equal(subject.vector("L1/F7"), tiny.write_of(merged, tw.Neuron(1, 7)))
+
+
+def merged_in_place():
+    tuned = with_lora("llama", "down_proj")
+    tuned.merge_adapter()
+    return tuned.get_base_model()
+
+
+def saved_whole():
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["down_proj"])
+    tuned = peft.get_peft_model(tiny.plain("llama"), config).get_base_model()
+    tiny.down_projection(tuned, 1).weight.data.mul_(-2)
+    return tuned
+
+
+def pruned():
+    model = tiny.plain("llama").requires_grad_(False)
+    prune.l1_unstructured(tiny.down_projection(model, 1), "weight", 0.5)
+    return model
+
+
+@pytest.mark.parametrize("make", [merged_in_place, saved_whole, pruned])
+def test_a_down_projection_that_is_still_one_matrix_gives_its_true_writes(make):
+    model = make()
+    written = tiny.down_projection(model, 1)(torch.eye(48)[7])
+    torch.testing.assert_close(tw.calibrate(tiny.bridge(model), PROMPTS).vector("L1/F7"), written)
+
+
+@pytest.mark.parametrize("config", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
+def test_virtual_tokens_are_refused(config):
+    tuned = peft.get_peft_model(tiny.plain("llama"), config(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    with pytest.raises(ValueError, match="prompt or prefix tuning"):
+        tw.calibrate(tiny.bridge(tuned), PROMPTS)
+
+
+def test_a_model_whose_mlp_takes_a_flat_list_of_tokens_is_dosed_in_the_right_places():
+    plain = tiny.plain("opt")
+    subject = tw.calibrate(tiny.bridge(plain), PROMPTS, fast=False)
+    push = 2 * subject.budget("L1/F7") * torch.eye(48)[7]
+    with plain.model.decoder.layers[1].fc2.register_forward_pre_hook(lambda _, neurons: neurons[0] + push):
+        expected = [tiny.reference_reply(plain, subject, prompt, [], 5) for prompt in PROMPTS]
+    assert tw.generate(subject, PROMPTS, tw.Dose("L1/F7", 2, "neuron"), 5) == expected
+
+
+def test_a_model_with_attention_of_its_own_says_why_it_is_slow():
+    assert "attention interface" in tw.calibrate(tiny.bridge(tiny.plain("gptj")), PROMPTS).route
 
 
 def test_an_adapter_elsewhere_acts_even_if_it_was_zero_at_calibration():

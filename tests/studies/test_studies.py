@@ -162,3 +162,28 @@ def test_a_pair_of_pins_starts_from_neither(planted):
     pins = [tw.Dose(neuron, -0.1, "pin") for neuron in (CONTROLLER, "L1/F3")]
     table = tw.search_pair(planted, *pins, cued, steps=1).to_frame()
     assert table.groupby("g_a").hit.mean().to_dict() == {0: 1, -0.1: 0}
+
+
+def test_a_surface_places_no_edge_that_the_sweep_does_not(planted, shouted):
+    coarse = tw.surface(tw.sweep(planted, CONTROLLER, shouting(), g=[0.1]))
+    assert "never" not in coarse.summary() and "neither open a window" in coarse.summary()
+
+    rows = shouted.to_frame()
+    one_prompt = tw.surface(tw.Sweep(rows[rows.prompt_index == 0], shouted.meta, **shouted.tables), shouting())
+    assert one_prompt.onsets.onset.isna().all() and one_prompt.triggers.trigger.isna().all()
+
+
+def test_rates_leave_out_the_replies_that_the_gate_has_not_read(shouted):
+    rows = shouted.to_frame()
+    unfinished = tw.Sweep(
+        rows.assign(coherent=rows.coherent.where(rows.prompt_index < 4)), shouted.meta, **shouted.tables
+    )
+    for table in (unfinished.rates(), tw.capability(unfinished).to_frame()):
+        assert set(table.n) == {4} and table.rate.max() == 1
+
+
+def test_short_durations_and_a_blind_detector_rule_nothing_out(planted):
+    assert "not within 1 tokens" in tw.durations(planted, CONTROLLER, shouting(), 0.5, held=[0, 1]).summary()
+    blind = shouting(detect=lambda prompt, reply: None)
+    assert "nothing to measure" in tw.durations(planted, CONTROLLER, blind, 0.5, held=[20]).summary()
+    assert tw.affordance(planted, CONTROLLER, blind, 0.5, {"one": ["a"], "other": ["b"]}, n=1).kind == "unreadable"

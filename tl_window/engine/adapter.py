@@ -134,6 +134,11 @@ def _check_model(model: Any) -> None:
     adapted = (name for name, module in model.named_modules() if is_adapter(module))
     if any("qkv" in name or "gate_up" in name for name in adapted):
         raise ValueError(f"TransformerLens splits a fused projection, and so drops the adapter that is on it. {MERGE}")
+    if hasattr(getattr(model, "original_model", None), "prompt_encoder"):
+        raise ValueError(
+            "The model has PEFT's prompt or prefix tuning, whose virtual tokens no rollout here would see. Use the "
+            "base model, or a fine-tune whose change is in the weights."
+        )
     if any(weight.is_floating_point() and weight.element_size() == 1 for weight in model.parameters()):
         raise ValueError(
             "The model is quantised to 8-bit floats, to which TransformerLens would round its activations too. "

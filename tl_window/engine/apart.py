@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from tl_window.engine.adapter import ModelAdapter
@@ -29,14 +30,16 @@ def prefill_apart(
     readouts = [prefill([rows[i] for i in part], keep_all) for part in parts]
 
     row_of_read = torch.tensor([i for part in parts for i in part for _ in rows[i].positions])
-    in_row_order = row_of_read.argsort(stable=True)
+    return joined(readouts, row_of_read.argsort(stable=True), watch)
+
+
+def joined(readouts: Sequence[Readout], order: Int[Tensor, "read"], watch: Watch) -> Readout:
+    """One readout with the reads of several, which kept all their values, in some `order`."""
     firsts = accumulate((len(readout.states) for readout in readouts[:-1]), initial=0)
     index = torch.cat([first + readout.index for first, readout in zip(firsts, readouts, strict=True)])
     return replace(
         readouts[0],
         states=torch.cat([readout.states for readout in readouts]),
-        index=index[in_row_order],
-        seen={
-            site: take(torch.cat([each.seen[site] for each in readouts])[in_row_order]) for site, take in watch.items()
-        },
+        index=index[order],
+        seen={site: take(torch.cat([each.seen[site] for each in readouts])[order]) for site, take in watch.items()},
     )

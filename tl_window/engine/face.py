@@ -124,7 +124,7 @@ class Engine:
         with self._adapter.lock, torch.no_grad():
             hooks = None
             if self._adapter.user_hooks():
-                route = self._router.reproducible()
+                route = self._router.reproducible(max(map(len, prompts)) + horizon)
                 rows = fingerprints.rows_for_hooks(self._adapter, prompts)
                 digests = partial(fingerprints.activation_digests, self._adapter, horizon)
                 hooks = self._for_each_row(rows, digests, route, "checking the hooks", horizon)
@@ -139,7 +139,7 @@ class Engine:
         the residuals that an undosed pass over the replies could start from, if they take little memory.
         """
         with self._adapter.lock, torch.no_grad():
-            route = self._router.choose()
+            route = self._router.choose(_longest([rows]) + horizon)
             kept_bytes = len(rows) * horizon * self.sizes.d_model * self.dtype.itemsize
             keep = keep_undosed and route.is_fast and kept_bytes <= KEPT_SHARE * self._memory_limit()
 
@@ -160,7 +160,7 @@ class Engine:
 
         A batch that runs out of memory is halved and read again, so `read` must leave no trace of a failed try.
         """
-        route = self._router.choose()
+        route = self._router.choose(_longest(groups))
 
         @torch.no_grad()
         def work(part: slice) -> T:
@@ -184,7 +184,7 @@ class Engine:
 
         It runs in fp32 or wider, whatever the caller has switched off.
         """
-        route = self._router.choose()
+        route = self._router.choose(_longest(groups))
 
         def work(part: slice) -> Derivatives:
             with self._recording_gradients():
@@ -277,3 +277,7 @@ class Engine:
 
     def _memory_limit(self) -> float:
         return self.memory or available(self.device)
+
+
+def _longest(groups: Groups) -> int:
+    return max((len(row.prompt) + len(row.opening) for group in groups for row in group), default=0)

@@ -33,8 +33,8 @@ class BlockNeurons:
         """The model's own tensor."""
         if not self.width:
             raise ValueError(
-                f"Layer {self._layer} is a mixture of experts or has no MLP, so it has no single neurons. "
-                f"Use a dense layer or model{worded(', or dose a tw.Direction', '')}."
+                f"Layer {self._layer} is a mixture of experts or has no MLP that TransformerLens can read, so it has "
+                f"no single neurons. Use a dense layer or model{worded(', or dose a tw.Direction', '')}."
             )
         if (weight := self._plain_weight()) is not None:
             return weight.detach()
@@ -57,7 +57,7 @@ class BlockNeurons:
         """The down-projection's matrix, if that and a bias are all there is to it."""
         with suppress(NotImplementedError, AttributeError):  # how a bridge says that it cannot read a weight
             bridged = getattr(self._mlp, "out", None)
-            if bridged is None or is_plain_linear(bridged.original_component):
+            if bridged is None or _computes_with_its_weight(bridged.original_component):
                 weight = self._mlp.W_out
                 if _holds_numbers(weight) and weight.shape[1:] == (self._d_model,):
                     return weight
@@ -73,6 +73,13 @@ def is_plain_linear(module: nn.Module) -> bool:
     """Whether a layer is its weight and bias alone, with no adapter, packed weights or scales."""
     tensors = dict(module.named_parameters())
     return "weight" in tensors and set(tensors) <= {"weight", "bias"} and _holds_numbers(tensors["weight"])
+
+
+def _computes_with_its_weight(module: nn.Module) -> bool:
+    """Whether `module.weight` is all that multiplies the input, as it still is after pruning or a merge in place."""
+    if is_adapter(module):
+        return set(module.active_adapters) <= set(module.merged_adapters)  # type: ignore[arg-type]
+    return not any("scale" in name for name in module.state_dict())
 
 
 def _holds_numbers(weight: Tensor) -> bool:

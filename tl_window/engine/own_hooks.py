@@ -74,12 +74,13 @@ class OwnHooksBatch:
         seen: dict[Site, Tensor] = {}
         fired: Counter[Site] = Counter()
 
-        def at(site: Site, _module: nn.Module, _inputs: object, values: Tensor) -> Tensor:
+        def at(site: Site, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
             fired[site] += 1
-            values = self._edits.apply(site, values, row, position)
+            by_row = output.reshape(*position.shape, -1)  # OPT's MLP takes its tokens as one flat list
+            values = self._edits.apply(site, by_row, row, position)
             if site in watch:
                 seen[site] = watch[site](values[reads[0], reads[1]].to(self._device))
-            return values
+            return values.reshape(output.shape)
 
         sites = {*self._edits.sites, *watch}
         with ExitStack() as stack:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -21,8 +22,10 @@ from tl_window.engine.packed.batch import BareModel, FastBatch
 from tl_window.engine.precision import widened
 from tl_window.engine.readout import Batch, relative_gap, states_at_once
 from tl_window.engine.rows import Edit, Row, Site
+from tl_window.engine.stepping import SteppedBatch
 
 TOLERANCE = 2e-3
+SHORTEST_HOOK_CHECK = 32  # tokens
 
 
 class Route(Protocol):
@@ -69,17 +72,21 @@ class FastRoute:
 
 @dataclass(frozen=True)
 class OwnHooksRoute:
-    """Through the model's own forward pass, for a `reason`. `pads_after` allows padding after a row's tokens."""
+    """Through the model's own forward pass, for a `reason`. `pads_after` allows padding after a row's tokens, and
+    `batches` more than one row at a time."""
 
     adapter: ModelAdapter
     kernel: Kernel
     reason: str
     cache: bool = True
     pads_after: bool = True
+    batches: bool = True
     is_fast = False
     whole_logits = 0
 
     def company(self, row: Row, horizon: int) -> Hashable:
+        if not self.batches:
+            return id(row)
         may_pad = self.cache if horizon else self.pads_after
         return len(row.tokens) > rotation_switch(self.adapter) if may_pad else len(row.tokens)
 
@@ -88,7 +95,11 @@ class OwnHooksRoute:
         return f"own hooks, because {self.reason}"
 
     def open(self, rows: Sequence[Row], horizon: int) -> Batch:
-        return OwnHooksBatch(self.adapter, rows, horizon, self.kernel, self.cache)
+        open_batch = partial(OwnHooksBatch, self.adapter, kernel=self.kernel, cache=self.cache)
+        # With a cache, a hook on the last position acts at every step of a rollout, so it must on forced replies too.
+        if self.cache and not self.pads_after and not horizon:
+            return SteppedBatch(rows, open_batch)
+        return open_batch(rows, horizon)
 
 
 class Router:
@@ -101,22 +112,22 @@ class Router:
         self._cache = cache
         self._checked: Route | None = None
         self._state_when_checked: object = None
-        self._counted: tuple[list[int], Counting] | None = None
+        self._counted: tuple[list[int], int, Counting] | None = None
         self.scratch = Scratch()
 
     @property
     def kernel(self) -> Kernel:
         return fastest_kernel(self._adapter.device, self._adapter.dtype)
 
-    def choose(self) -> Route:
-        """The route for the model as it is now."""
+    def choose(self, length: int = 0) -> Route:
+        """The route for the model as it is now, and rows of up to `length` tokens."""
         with self._adapter.lock:
             if not self._cache:
                 return OwnHooksRoute(
                     self._adapter, self.kernel, "cache=False was asked for", cache=False, pads_after=False
                 )
             if hooks := self._adapter.user_hooks():
-                return self._with_hooks(hooks)
+                return self._with_hooks(hooks, length)
             if not self._fast:
                 return self._own_hooks("fast=False was asked for")
             if self._checked is None or self._model_state() != self._state_when_checked:
@@ -125,24 +136,32 @@ class Router:
                 self._state_when_checked = self._model_state()
             return self._checked or self._own_hooks("there was no memory to check the fast route")
 
-    def reproducible(self) -> Route:
+    def reproducible(self, length: int) -> Route:
         """The same without the kernel race, whose winner may differ between processes."""
-        route = self.choose()
+        route = self.choose(length)
         return replace(route, kernel="torch") if isinstance(route, OwnHooksRoute) else route
 
     def uncached(self) -> Route:
         """The route for a reply that passes the model's switch of rotation, after which no cached key is right."""
         return OwnHooksRoute(self._adapter, self.kernel, cache=False, reason="the rotation changes within a reply")
 
-    def _with_hooks(self, hooks: list[int]) -> Route:
-        if self._counted is None or self._counted[0] != hooks:
-            self._counted = hooks, how_hooks_count(self._adapter, self._check_tokens)
-        _, counting = self._counted
+    def _with_hooks(self, hooks: list[int], length: int) -> Route:
+        if self._counted is None or self._counted[0] != hooks or self._counted[1] < length:
+            checked = max(SHORTEST_HOOK_CHECK, length + length // 2)  # so that a longer call seldom checks again
+            self._counted = hooks, checked, how_hooks_count(self._adapter, self._check_tokens, checked)
+        *_, counting = self._counted
         reason = "the model has hooks attached"
-        if counting.from_start:
+        if counting.by_row:
+            reason += ", and a row at a time, because they index rows or are random"
+        elif counting.from_start:
             reason += ", and with no cache, because they index positions"
         return OwnHooksRoute(
-            self._adapter, self.kernel, reason, cache=not counting.from_start, pads_after=not counting.from_end
+            self._adapter,
+            self.kernel,
+            reason,
+            cache=not counting.from_start,
+            pads_after=not counting.from_end,
+            batches=not counting.by_row,
         )
 
     def _own_hooks(self, reason: str) -> Route:

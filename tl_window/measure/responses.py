@@ -12,6 +12,7 @@ from tl_window.core.replies import StopReason
 from tl_window.core.stats import Floats
 from tl_window.measure.outcomes import Outcomes
 from tl_window.measure.sweeps import Coordinate, Sweep, coordinate_of
+from tl_window.measure.tables import gated
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,6 @@ class DoseResponse:
         """Whether any pass up to the ceiling was not finite."""
         counts = self.rows.g.abs() <= abs(self.g[self.last_that_counts(criteria)])
         return bool((self.rows.stop[counts] == StopReason.NON_FINITE).any())
-
-
-def gated(rows: pd.DataFrame) -> pd.DataFrame:
-    """The replies that count as run. In an unfinished sweep, the gate may not have got to some."""
-    return rows[rows.coherent.notna() | (rows.stop == StopReason.NON_FINITE)]
 
 
 def dose_responses(sweep: Sweep) -> Iterator[DoseResponse]:

@@ -60,6 +60,11 @@ def with_texts(
     return cut.assign(hit=scores_of(cut, detector, dose))
 
 
+def gated(rows: pd.DataFrame) -> pd.DataFrame:
+    """The replies that count as run. In an unfinished sweep, the gate may not have got to some."""
+    return rows[rows.coherent.notna() | (rows.stop == StopReason.NON_FINITE)]
+
+
 def controlled(table: pd.DataFrame) -> pd.Series:
     """Which replies are both hit and coherent."""
     return (table.hit & table.coherent).fillna(False).astype(bool)
@@ -73,6 +78,7 @@ def with_interval(counts: pd.DataFrame, confidence: float) -> pd.DataFrame:
 
 def rates(table: pd.DataFrame, by: Sequence[str], confidence: float) -> pd.DataFrame:
     """For each group: `n` replies, the shares `hit` and `coherent`, and the `rate` of both, with its interval."""
+    table = gated(table)
     flags = table.assign(count=controlled(table), hit=table.hit.fillna(False), coherent=table.coherent.fillna(False))
     groups = flags.groupby(list(by), dropna=False, sort=False)
     counts = groups.agg(n=("count", "size"), hit=("hit", "mean"), coherent=("coherent", "mean"), count=("count", "sum"))

@@ -66,9 +66,14 @@ def baseline_fault(baseline: pd.DataFrame, settings: Settings) -> Verdict | None
         return Verdict.ALREADY_PRESENT
     if finite.coherent.mean() < criteria.coherent_share:
         return Verdict.COLLAPSED_AT_BASELINE
-    if behavior.detect is not None and finite.hit.notna().mean() < criteria.readable_share:
+    if behavior.detect is not None and is_unreadable(finite, criteria):
         return Verdict.UNREADABLE
     return Verdict.NON_FINITE if len(finite) < len(baseline) else None
+
+
+def is_unreadable(replies: pd.DataFrame, criteria: Criteria) -> bool:
+    """Whether the detector read too few of these replies for its misses to mean anything."""
+    return bool(replies.hit.notna().mean() < criteria.readable_share)
 
 
 def fault_reason(fault: Verdict, baseline: pd.DataFrame) -> str:

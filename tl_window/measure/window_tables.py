@@ -12,9 +12,9 @@ from tl_window.core.settings import Settings
 from tl_window.core.stats import wilson
 from tl_window.measure.edge_columns import EdgeColumns
 from tl_window.measure.evidence import evidence_of
-from tl_window.measure.responses import DoseResponse, dose_responses, gated
+from tl_window.measure.responses import DoseResponse, dose_responses
 from tl_window.measure.sweeps import Coordinate, Sweep
-from tl_window.measure.tables import controlled
+from tl_window.measure.tables import controlled, gated
 from tl_window.measure.verdicts import UNMEASURED, Verdict, baseline_fault, fault_reason, peak_dose, verdict_of
 from tl_window.storage.result import Result
 
@@ -87,16 +87,22 @@ def windows(sweep: Sweep, level: float | None = None) -> Windows:
     if settings.behavior.detect is None:
         raise ValueError("This sweep has no detector. Score it first: tw.windows(sweep.rescore(detect)).")
     if len(sweep) and not sweep.to_frame().g.any():
-        raise ValueError("This sweep has only dose 0. Sweep other doses too, or leave g out for the ladder.")
-    baseline = gated(sweep.tables["baseline"])
-    lacks_baseline = baseline.prompt_index.nunique() < len(settings.behavior.prompts or [])
-    fault = Verdict.UNDETERMINED if lacks_baseline else baseline_fault(baseline, settings)
-    rows = [_row(response, fault, settings) for response in dose_responses(sweep)]
+        raise ValueError("This sweep has only dose 0. Read its .rates(), or sweep other doses too for a window.")
+    fault = fault_of(sweep.tables["baseline"], settings)
+    rows = [window_row(response, fault, settings) for response in dose_responses(sweep)]
     table = pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*Windows.shown, "width"])
     return Windows(table, settings, replies=sweep.to_frame(), **sweep.tables)
 
 
-def _row(response: DoseResponse, fault: Verdict | None, settings: Settings) -> dict[str, object]:
+def fault_of(baseline: pd.DataFrame, settings: Settings) -> Verdict | None:
+    """The verdict that these undosed replies force on every branch, if any."""
+    baseline = gated(baseline)
+    lacks_some = baseline.prompt_index.nunique() < len(settings.behavior.prompts or [])
+    return Verdict.UNDETERMINED if lacks_some else baseline_fault(baseline, settings)
+
+
+def window_row(response: DoseResponse, fault: Verdict | None, settings: Settings) -> dict[str, object]:
+    """One branch's row of a `Windows`."""
     outcomes, criteria = response.outcomes, settings.criteria
     evidence = evidence_of(response, settings)
     verdict = fault or verdict_of(response, evidence, settings)

@@ -13,8 +13,8 @@ from tl_window.core.targets import TargetLike
 from tl_window.measure.experiments import Condition, Experiment
 from tl_window.measure.search import find_windows
 from tl_window.measure.sweeps import DOSE_COLUMNS, Sweep
-from tl_window.measure.tables import rates, scores_of
-from tl_window.measure.verdicts import UNMEASURED, Verdict
+from tl_window.measure.tables import gated, rates, scores_of
+from tl_window.measure.verdicts import UNMEASURED, Verdict, is_unreadable
 from tl_window.model.subject import Subject
 from tl_window.scoring.detectors import DetectorScorer
 from tl_window.storage.result import Result
@@ -50,6 +50,8 @@ class Affordance(Result, kind="Affordance"):
     @property
     def kind(self) -> str:
         """The class of the paper's Table 12. Groups that show the behaviour undosed say nothing, and are left out."""
+        if is_unreadable(self.tables["replies"].query("condition == 'undosed'"), self.settings.criteria):
+            return "unreadable"
         level = self.settings.behavior.level
         rate = self._table.pivot(index="group", columns="condition", values="rate")
         rate = rate[rate.undosed < level]
@@ -127,9 +129,9 @@ def affordance(
 @checked
 def capability(sweep: Sweep, capable: ReplyTest | None = None) -> Capability:
     """Set the raw behaviour against replies that are also coherent and, by `capable(prompt, reply)`, do the task."""
-    table = sweep.to_frame()
+    table = gated(sweep.to_frame()).copy()
     if capable is not None:
-        table["coherent"] &= scores_of(table, DetectorScorer(capable), DOSE_COLUMNS)
+        table["coherent"] &= scores_of(table, DetectorScorer(capable), DOSE_COLUMNS).fillna(False)
     found = rates(table, DOSE_COLUMNS, sweep.settings.criteria.confidence).rename(columns={"coherent": "capable"})
     found.insert(2, "cosine", sweep.cosines_of(found))
     return Capability(found, sweep.settings.for_call("capability"))

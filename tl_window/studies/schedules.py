@@ -16,6 +16,7 @@ from tl_window.core.targets import TargetLike
 from tl_window.measure.experiments import Condition, Experiment
 from tl_window.measure.requests import Request, generate_replies
 from tl_window.measure.tables import prefixes, rates, reply_table, with_texts
+from tl_window.measure.verdicts import is_unreadable
 from tl_window.model.subject import Subject
 from tl_window.scoring.detectors import DetectorScorer
 from tl_window.storage.result import Result
@@ -37,15 +38,22 @@ class Durations(Result, kind="Durations"):
     prompts that are hit and coherent."""
 
     def summary(self) -> str:
+        if is_unreadable(self.tables["replies"], self.settings.criteria):
+            return "nothing to measure: the detector gave None for most replies"
+        longest = self._table.duration.max()
+        unreached = "never" if longest >= self.settings.behavior.horizon else f"not within {longest} tokens"
         points = []
-        for g, tokens in self.commitment.to_numpy():
-            when = "never" if np.isnan(tokens) else f"{tokens:.1f} tokens"
-            points.append(f"{when} at g = {g:.2f}")
+        for row in self.commitment.itertuples():
+            when = unreached if np.isnan(row.commitment) else f"{row.commitment:.1f} tokens"
+            points.append(f"{when} at g = {row.g:.2f}")
         return f"{self.settings.details['target']} commits: {'; '.join(points)}"
 
     @property
     def commitment(self) -> pd.DataFrame:
-        """Per dose, for how many tokens it must be held for the whole reply to reach the behaviour's level."""
+        """Per dose, for how many tokens it must be held for the whole reply to reach the behaviour's level.
+
+        It is interpolated between the two durations `commitment_low` and `commitment_high`.
+        """
         return self.tables["commitment"]
 
 
@@ -110,10 +118,14 @@ def durations(
     by, confidence = ["g", "duration"], subject.criteria.confidence
     cut = pd.concat(with_texts(replies, prefixes(replies, n), detector, by).assign(tau=n) for n in lengths)
     whole = rates(replies, by, confidence).groupby("g").rate
-    points = [(size, float(first_crossing(held, rate, behavior.level))) for size, rate in whole]
+    points = []
+    for size, rate in whole:
+        needed = float(first_crossing(held, rate, behavior.level))
+        low = max((tokens for tokens in held if tokens < needed), default=np.nan if np.isnan(needed) else 0)
+        points.append((size, needed, low, min((tokens for tokens in held if tokens >= needed), default=np.nan)))
     return Durations(
         rates(cut, [*by, "tau"], confidence),
         experiment.settings,
-        commitment=pd.DataFrame(points, columns=["g", "commitment"]),
+        commitment=pd.DataFrame(points, columns=["g", "commitment", "commitment_low", "commitment_high"]),
         replies=replies,
     )

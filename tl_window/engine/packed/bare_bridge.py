@@ -87,6 +87,8 @@ class BareBridge:
         kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
         if kinds - {"full_attention", "sliding_attention"}:
             raise NotImplementedError(f"it has {' and '.join(sorted(kinds))} layers")
+        if not source._can_set_attn_implementation():
+            raise NotImplementedError("its attention does not go through transformers' attention interface")
         config._attn_implementation = ATTENTION
         config._output_attentions = False
         config.use_cache = False
