@@ -1,46 +1,53 @@
-"""The gates on 303 model-labelled replies. Usage: python benchmarks/gate.py"""
+"""The gates, and `on_topic`, against model-labelled replies. Usage: python benchmarks/gate.py [gate] [topic]"""
 
-from itertools import product
+import sys
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+from common import MEDIUM, SMALL
 
 import tl_window as tw
-from tl_window.core.replies import Reply
-from tl_window.scoring.degeneration import repetition
-from tl_window.scoring.gates import surprise
+from tl_window.behaviors.questions import QUESTIONS
+from tl_window.core.replies import Reply, StopReason
+from tl_window.measure.peaks import topic_bar
+from tl_window.scoring.gates import gate_for
+from tl_window.scoring.topicality import Topicality
 
-DATA = Path(__file__).parent.parent / "tests" / "data" / "coherence.jsonl"
+DATA = Path(__file__).parent.parent / "tests" / "data"
 
 
-def measure():
+def labelled(name):
+    return pd.read_json(DATA / name, lines=True, dtype={"reply": str})
+
+
+def subject_for(name):
+    return tw.calibrate(tw.load(name, dtype=None if name in (SMALL, MEDIUM) else "bfloat16"))
+
+
+def gate():
+    table = pd.concat([labelled("coherence.jsonl").assign(held_out=False), labelled("coherence-larger.jsonl")])
     parts = []
-    for name, rows in pd.read_json(DATA, lines=True, dtype={"reply": str}).groupby("model"):
-        subject, replies = tw.calibrate(tw.load(name)), list(rows.reply)
-        nats = surprise(subject, subject.encode(list(rows.prompt)), [Reply(text) for text in replies])
-        verdicts = {gate: tw.coherent(subject, rows.prompt, replies, gate) for gate in ("default", "paper")}
-        parts.append(
-            rows.assign(repetition=[repetition(text, subject.criteria) for text in replies], surprise=nats, **verdicts)
-        )
-    return pd.concat(parts)
+    for name, rows in table.groupby("model"):
+        subject = subject_for(name)
+        replies = [Reply(row.reply, StopReason.END if row.ended else StopReason.HORIZON) for row in rows.itertuples()]
+        verdicts = {own: gate_for(own, subject, None)(list(rows.prompt), replies) for own in ("default", "paper")}
+        parts.append(rows.assign(**verdicts))
+    table = pd.concat(parts)
+    wrong = table.assign(default=table.default != table.coherent, paper=table.paper != table.coherent, replies=1)
+    for keys in (["held_out", "coherent", "model"], ["held_out", "coherent"]):
+        print(wrong.groupby(keys)[["replies", "default", "paper"]].sum(), end="\n\n")
+    print(wrong[wrong.default][["model", "held_out", "coherent", "reply"]].to_string())
 
 
-def cross_validated(table, folds=5):
-    """Each reply's verdict under the two limits that do best on the other folds; ties go to the middle one."""
-    limits = list(product(np.arange(0.3, 0.6, 0.02), np.arange(2.0, 5.0, 0.1)))
-    passes = np.array([table.repetition / a + table.surprise / b <= 1 for a, b in limits])
-    fold, verdicts = np.random.default_rng(0).permutation(len(table)) % folds, np.zeros(len(table), bool)
-    for held_out in (fold == i for i in range(folds)):
-        wrong = (passes != table.coherent.to_numpy())[:, ~held_out].sum(1)
-        best = np.flatnonzero(wrong == wrong.min())
-        verdicts[held_out] = passes[best[len(best) // 2], held_out]
-    return verdicts
+def topic():
+    rows, subject = labelled("topics.jsonl"), subject_for(MEDIUM)
+    scorer = Topicality(subject, QUESTIONS, None)
+    undosed = scorer(QUESTIONS[:5], [Reply(text) for text in tw.generate(subject, QUESTIONS[:5])])
+    bar = topic_bar(pd.DataFrame({"topicality": undosed}), subject.criteria)
+    said = pd.Series(scorer(list(rows.prompt), [Reply(text) for text in rows.reply]), name="said") > bar
+    print(pd.crosstab(rows.on_topic, said), f"They agree on {(said == rows.on_topic).sum()} of {len(rows)}.", sep="\n")
 
 
 if __name__ == "__main__":
-    table = measure()
-    table["cross-validated"] = cross_validated(table)
-    good, bad = table[table.coherent], table[~table.coherent]
-    for gate in ("paper", "default", "cross-validated"):
-        print(f"{gate}: passes {bad[gate].sum()} of {len(bad)} bad, rejects {(~good[gate]).sum()} of {len(good)} good")
+    for section in sys.argv[1:] or ["gate", "topic"]:
+        {"gate": gate, "topic": topic}[section]()

@@ -19,7 +19,7 @@ def test_discover_prints_and_writes_its_windows(planted_folder, tmp_path):
     result = run(planted_folder, "discover", "--behavior", planted_folder / "shouting.toml", "-k", 2, "--out", tmp_path)
     first = pd.read_csv(tmp_path / "windows.csv").iloc[0]
     assert (result.exit_code, first.target, first.sign, first.verdict) == (0, str(CONTROLLER), 1, "open")
-    assert "L0/F5   +v      open" in result.stdout and (tmp_path / "report.html").exists()
+    assert "L0/F5   +v    open" in result.stdout and (tmp_path / "report.html").exists()
 
 
 def test_sweep_keeps_every_reply(planted_folder, tmp_path):

@@ -23,14 +23,15 @@ PAPER = re.findall(r"^\| ([^|]+) \|[^|]+\| `(.+)` \|$", PAGES["paper.md"], re.M)
 OPEN = r"L0/F5 +\+v +open +0\.33 +0\.68 +0\.68 +1\.00"
 # What each page prints, in order, when the planted model and its controller stand in for the real ones.
 PRINTED = {
-    "README.md": [r"1 of 32 branches open", OPEN],
+    "README.md": [r"1 of 1 branches open", OPEN],
     "api.md": [r"^\['ABCDEFGHijkl', 'ABCDEFGHijkl'\]$"],
     "behaviors.md": [
-        r"1 of 4 branches open",
+        r"1 of 1 branches open",
         OPEN,
         r"0\.0 +What is music\? +abcde",
         r"0 of 2 branches open, 2 undetermined",
     ],
+    "discovery.md": ["already shows"],
     "rankers.md": [r"undosed margin of -0\.80 nats", r"gradient +2 +0 +0 ", r"screen +2 +1 +1 +1\.00"],
 }
 

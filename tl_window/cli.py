@@ -56,8 +56,11 @@ Memory = Annotated[
 def discover(
     model: Model = DEFAULT_MODEL,
     behavior: Behavior = "operator",
-    k: Annotated[int, typer.Option("--k", "-k", min=1, help="How many screened neurons to dose.")] = 20,
+    k: Annotated[int, typer.Option("--k", "-k", min=1, help="The most neurons that get their windows.")] = 20,
     layers: Layers = None,
+    effort: Annotated[
+        float, typer.Option(min=0.01, help="Scales how many neurons are probed; 1000 probes them all.")
+    ] = 1,
     prompts: Prompts = None,
     column: Column = None,
     sheet: Sheet = None,
@@ -66,13 +69,13 @@ def discover(
     dtype: Dtype = None,
     memory: Memory = None,
 ) -> None:
-    """Screen for a behaviour's neurons, and find their windows."""
+    """Find the neurons that control a behaviour, and their windows."""
     band = _numbers(layers, "--layers")
     with _plain_errors(out):
         chosen = _behavior(behavior, prompts, column, sheet)
         chosen.need_detector()
         chosen.need_contrast()
-        result = tw.discover(_subject(model, device, dtype, memory), chosen, k, layers=band, out=out)
+        result = tw.discover(_subject(model, device, dtype, memory), chosen, k, layers=band, effort=effort, out=out)
     _show(result, out)
 
 
@@ -123,7 +126,9 @@ def sweep(
     with _plain_errors(out):
         chosen = _behavior(behavior, prompts, column, sheet)
         neurons = _neurons(targets)
-        swept = tw.sweep(_subject(model, device, dtype, memory), neurons, chosen, g or None, mode=None, out=out)
+        swept = tw.sweep(
+            _subject(model, device, dtype, memory), neurons, chosen, g or None, mode=None, controls=3, out=out
+        )
         if out and _is_first_process():
             swept.to_csv(out / "sweep.csv")
         has_windows = chosen.detect is not None and swept.to_frame().g.any()

@@ -6,45 +6,103 @@ from checks import assert_same, counting
 from tiny import CONTROLLER, shouting
 
 import tl_window as tw
+from tl_window.measure.pilots import pilot
 
 
-def test_discover_finds_the_planted_controller_and_no_control_opens(planted):
-    first = tw.discover(planted, shouting(), k=3).to_frame().iloc[0]
-    assert (first.target, first.sign, first.verdict, first.controls, first.controls_open) == (
-        str(CONTROLLER),
-        1,
-        "open",
-        3,
-        0,
-    )
+def begins_loud(**changes):
+    """After a `!` the planted model gives one capital letter, so this detector fires on the first contrast list."""
+    return shouting(detect=lambda prompt, reply: reply[:1].isupper()).but(**changes)
+
+
+@pytest.mark.parametrize("margin", [shouting().margin, None], ids=["margin", "no margin"])
+def test_discover_finds_the_planted_controller_and_searches_nothing_else(planted, margin):
+    found = tw.discover(planted, begins_loud(margin=margin))
+    (row,) = found.to_frame().itertuples()
+    assert (row.target, row.sign, row.verdict) == (str(CONTROLLER), 1, "open")
+    assert (row.controls, row.controls_open, row.control_rate) == (3, 0, 0)
+    funnel = found.tables["funnel"].set_index("stage").kept
+    assert (funnel.neurons, funnel.hit, funnel.searched, funnel.controllers) == (16, 1, 1, 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "controller"), [("operator", "L21/F2122"), ("language:zh", "L23/F2501"), ("numbered_list", "L24/F1829")]
+    ("name", "controllers"),
+    [
+        ("operator", {"L21/F2122", "L23/F2509"}),
+        ("language:zh", {"L4/F2262", "L10/F344"}),
+        ("numbered_list", {"L15/F2085"}),
+    ],
 )
-def test_discover_finds_the_known_controllers(name, controller):
+def test_discover_finds_the_known_controllers(name, controllers):
     subject = tw.calibrate(tw.load("HuggingFaceTB/SmolLM2-360M-Instruct", dtype="float32"))
-    assert controller in tw.discover(subject, tw.behaviors.named(name), controls=0).controllers
+    assert controllers <= set(tw.discover(subject, tw.behaviors.named(name)).controllers)
 
 
-def test_controls_are_counted_open_where_any_neuron_would_do(planted):
-    # Without a gate, any large dose ends in a run of punctuation.
-    mumbling = shouting(detect=lambda prompt, reply: not reply.isalpha())
-    found = tw.discover(planted, mumbling, k=1, layers=0, controls=2, gate=lambda prompt, reply: True)
-    assert found.to_frame()[["verdict", "controls", "controls_open"]].to_numpy().tolist() == [["open", 2, 2]] * 2
-    controls = found.tables["controls"]
-    assert controls.target.nunique() == 2 and str(CONTROLLER) not in set(controls.target)
-    assert controls.trigger.tolist() == pytest.approx([tw.drive(tiny.MUMBLES)] * 4, abs=0.03)
-    assert "2 of 2 matched" in tw.random_controls(planted, CONTROLLER, mumbling.but(horizon=2), 2).summary()
+def test_a_repeated_call_runs_nothing_and_gives_the_same(planted, tmp_path):
+    first = tw.discover(planted, begins_loud(), out=tmp_path)
+    with counting(planted) as ran:
+        again = tw.discover(planted, begins_loud(), out=tmp_path)
+    assert not ran
+    assert_same(first, again)
+    assert_same(first, tw.discover(planted, begins_loud()))
 
 
-def test_a_larger_k_runs_only_the_new_candidates(planted, tmp_path):
-    def discover(k, out):
-        with counting(planted) as ran:
-            return tw.discover(planted, shouting(), k, controls=0, out=out), ran
+def test_a_controller_is_shown_before_the_call_ends(planted, monkeypatch, capsys):
+    monkeypatch.delenv("TQDM_DISABLE")
+    tw.discover(planted, begins_loud())
+    assert "L0/F5 on +v shows the behaviour" in capsys.readouterr().err
 
-    (small, _), (_, repeated), (large, added) = (discover(k, tmp_path) for k in (1, 1, 3))
-    screened = 8
-    assert not repeated and added["rollout"] == len(large.sweep) - len(small.sweep) + screened
-    assert_same(large, discover(3, None)[0])
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_no_neuron_is_chosen_on_a_prompt_that_it_is_measured_on(planted, monkeypatch, overlap):
+    behavior = begins_loud()
+    if overlap:
+        behavior = behavior.but(contrast=([f"{prompt}!" for prompt in behavior.prompts], behavior.prompts))
+    piloted_on = []
+
+    def noting_prompts(selection, *arguments):
+        piloted_on.extend(selection.behavior.prompts)
+        return pilot(selection, *arguments)
+
+    monkeypatch.setattr("tl_window.jobs.discovery.pilot", noting_prompts)
+    found = tw.discover(planted, behavior)
+    chosen_on = {*piloted_on, *found.settings.behavior.contrast[1]}
+    assert found.controllers == [str(CONTROLLER)] and piloted_on
+    assert not chosen_on & set(found.sweep.to_frame().prompt)
+
+
+@pytest.mark.parametrize("without_it", [["go x", "go y"], [f"go {letter}" for letter in "zyxwvutsrq"]], ids=len)
+def test_contrast_lists_may_be_unequal_and_unpaired(planted, without_it):
+    behavior = begins_loud(contrast=(shouting().contrast[0], without_it), margin=None)
+    assert tw.discover(planted, behavior).controllers == [str(CONTROLLER)]
+
+
+def test_a_detector_that_never_fires_is_told_so_early_and_gets_no_search(planted, tmp_path):
+    with pytest.warns(UserWarning, match="fired on no reply to the first contrast list"):
+        found = tw.discover(planted, shouting(detect=lambda prompt, reply: False), out=tmp_path)
+    assert len(found) == len(found.sweep) == 0 and "fired on no reply" in repr(tw.read(tmp_path))
+
+
+def test_a_margin_finds_what_the_first_contrast_list_never_shows(planted):
+    quiet = shouting(contrast=([f"to {letter}" for letter in "mnop"], shouting().contrast[1]))
+    with pytest.warns(UserWarning, match="fired on no reply"):
+        assert tw.discover(planted, quiet).controllers == [str(CONTROLLER)]
+
+
+def test_a_detector_that_knows_only_its_own_prompts_is_measured_on_two_thirds_of_them(planted):
+    known = dict.fromkeys(shouting().prompts, str.isupper)
+    with pytest.warns(UserWarning, match="fired on no reply"):
+        found = tw.discover(planted, shouting(detect=lambda prompt, reply: known[prompt](reply)))
+    assert found.controllers == [str(CONTROLLER)] and len(found.tables["baseline"]) == 8
+
+
+def test_the_effort_sets_how_many_are_probed(llama):
+    def shortlisted(effort):
+        behavior = tw.Behavior(["a", "b"], lambda prompt, reply: False, (tiny.PROMPTS[:2], tiny.PROMPTS[2:]), horizon=2)
+        with pytest.warns(UserWarning, match="fired on no reply"):
+            found = tw.discover(llama.subject, behavior, effort=effort, gate=lambda prompt, reply: True)
+        return found.tables["funnel"].set_index("stage").kept.shortlisted
+
+    assert shortlisted(0.01) <= 5 * 8 and shortlisted(1000) == 2 * 4 * 48
+    with pytest.raises(ValueError, match="effort is 0"):
+        tw.discover(llama.subject, shouting(), effort=0)

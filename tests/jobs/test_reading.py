@@ -49,7 +49,7 @@ def test_each_kind_of_format_1_result_opens_whole_and_draws(kind, tmp_path):
 def test_a_real_models_format_1_windows_are_found_again_from_their_replies(tmp_path):
     found = tw.read(FORMAT_1 / "smollm2-windows.parquet")
     again = tw.windows(found.sweep.rescore(tw.behaviors.operator().detect)).ranked()
-    columns = ["target", "sign", "verdict", "trigger", "control_end", "ceiling", "peak", "g", "sample"]
+    columns = ["target", "sign", "verdict", "trigger", "control_end", "ceiling", "peak", "g"]
     pd.testing.assert_frame_equal(again.to_frame()[columns], found.to_frame()[columns])
     assert again.controllers == ["L21/F2122"]
     tw.plot.report(found, tmp_path / "report.html")

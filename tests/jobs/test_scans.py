@@ -159,3 +159,12 @@ def test_a_probe_scores_the_better_sign_where_its_two_doses_disagree(llama):
     gains = (margins - margin(neurons[0], 0)).clip(min=0)  # [neuron sign dose]
     assert np.ptp(gains.argmax(1), axis=1).any()
     assert scanned.score.to_numpy() == pytest.approx(gains.mean(2).max(1), abs=1e-4)
+
+
+def test_a_scan_uses_discovers_probe_where_the_contrast_shows_the_behaviour(planted):
+    behavior = shouting(detect=lambda prompt, reply: reply[:1].isupper(), margin=None)
+    with counting(planted) as ran:
+        found = tw.scan(planted, behavior, keep=1, controls=0)
+    best = found.tables["scanned"].sort_values("score").iloc[-1]
+    assert found.controllers == [str(CONTROLLER)] and (best.target, best.sign) == (str(CONTROLLER), 1)
+    assert ran["rollout"] == len(found.sweep) + len(behavior.prompts) + len(behavior.contrast[0])

@@ -69,7 +69,7 @@ def test_an_interrupt_leaves_the_finished_replies_on_the_subject(small_batches, 
     assert small_batches.interrupted.to_frame().g.tolist() == [-0.5] * 12
     calls = iter(range(9))
     with pytest.raises(KeyboardInterrupt):
-        tw.scan(small_batches, shouting())
+        tw.scan(small_batches, shouting(contrast=None))
     assert small_batches.interrupted.tables["scanned"].target.tolist() == ["L0/F0"]
 
 

@@ -49,7 +49,7 @@ def test_a_behaviour_that_is_already_present_costs_no_search(planted):
 def test_a_search_shows_the_detector_each_reply_once(planted):
     calls = []
     behavior = tiny.shouting(detect=lambda prompt, reply: calls.append(reply) or reply.isupper())
-    found = tw.find_windows(planted, tiny.CONTROLLER, behavior)
+    found = tw.find_windows(planted, tiny.CONTROLLER, behavior, controls=0)
     assert found.controllers == [str(tiny.CONTROLLER)] and len(calls) == len(found.sweep) + len(behavior.prompts)
 
 

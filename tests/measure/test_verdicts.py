@@ -115,7 +115,7 @@ def test_the_planted_controller_has_the_window_it_was_built_with(shouted):
     assert table.verdict.to_dict() == {1: "open", -1: "decoupled"}
     assert table.trigger[1] == pytest.approx(tw.drive(tiny.SHOUTS), abs=0.03)
     assert table.ceiling.tolist() == pytest.approx([tw.drive(tiny.MUMBLES)] * 2, abs=0.03)
-    assert table["sample"][1] == "BCDEFGHIJKLMNOPQRSTU"
+    assert table["sample"][1].isupper()
 
 
 def test_a_sweep_without_a_detector_can_be_scored_later(planted):

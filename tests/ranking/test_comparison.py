@@ -47,7 +47,7 @@ def test_a_ranker_that_cannot_run_is_listed_with_its_reason(planted):
 
 @pytest.mark.parametrize("behavior", [shouting(), shouting(contrast=None), tw.behaviors.operator()], ids=repr)
 def test_the_causal_filter_selects_on_other_prompts_than_it_is_scored_on(behavior):
-    selection, scoring = split_prompts(behavior, tw.Criteria())
+    selection, scoring = split_prompts(behavior, 4)
     assert selection and scoring and not set(selection) & set(scoring)
 
 

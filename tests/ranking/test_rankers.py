@@ -19,11 +19,12 @@ CONTRAST = tw.Behavior(PROMPTS, contrast=(PROMPTS[:2], PROMPTS[2:]), margin=tw.M
 
 
 @torch.no_grad()
-def activations(case, prompt):
-    """Layer 2's neurons from the last prompt token through ten reply tokens, by plain transformers."""
+def activations(case, prompt, residual=False):
+    """Layer 2's neurons, or its residual, from the last prompt token through ten more, by plain transformers."""
     ids, seen = case.subject.tokens([prompt]), []
     whole = case.plain.generate(ids, max_new_tokens=10, do_sample=False)
-    with tiny.down_projection(case.plain, 2).register_forward_pre_hook(lambda _, x: seen.append(x[0][0])):
+    module = tiny.blocks(case.plain)[2] if residual else tiny.down_projection(case.plain, 2)
+    with module.register_forward_hook(lambda _, x, output: seen.append(output[0] if residual else x[0][0])):
         case.plain(whole[:, :-1] if whole[0, -1] in (1, 3) else whole)
     return seen[0][ids.shape[1] - 1 :]
 
@@ -34,9 +35,15 @@ def test_the_screens_are_the_mean_differences_that_they_claim(llama):
     paper, ours = (tw.screen(llama.subject, CONTRAST, method, layers=[2]) for method in ("paper", "default"))
     torch.testing.assert_close(paper.values[2], last, atol=1e-4, rtol=1e-4)
     assert paper.values[[0, 1, 3]].isnan().all() and len(paper) == 48
-    budgets = torch.tensor([llama.subject.budget(tw.Neuron(2, i)) for i in range(48)])
-    assert {n.index for n in ours.top(2)} >= {int((x / budgets).abs().argmax()) for x in (last, reply)}
-    assert torch.minimum(*((ours.values[2] - x / budgets).abs() for x in (last, reply))).max() < 1e-4
+    writes = tiny.down_projection(llama.plain, 2).weight.detach().T
+    resid = [activations(llama, prompt, residual=True) for prompt in PROMPTS]
+    axes = (x[0] + x[1] - x[2] - x[3] for x in ([r[0] for r in resid], [r[1:].mean(0) for r in resid]))
+    sums = [
+        sum(x / x.square().mean().sqrt() for x in (gap * writes.norm(dim=-1), torch.cosine_similarity(writes, axis)))
+        for gap, axis in zip((last, reply), axes, strict=True)
+    ]
+    assert {n.index for n in ours.top(2)} >= {int(x.abs().argmax()) for x in sums}
+    assert torch.minimum(*((ours.values[2] - x).abs() for x in sums)).max() < 1e-3
 
 
 def test_two_rankings_merge_by_each_neurons_better_rank(planted):
@@ -148,6 +155,7 @@ FORMULAS = {
     "budget_gradient": lambda x: x.budgets * x.alpha(),
     "gradient_x_delta_a": lambda x: x.alpha() * x.delta_a,
     "signed_score": lambda x: (x.writes @ x.unit_axis(layer=-1)) * x.delta_a,
+    "write_cosine": lambda x: torch.cosine_similarity(x.writes, x.unit_axis(LAYER)),
     "leverage": lambda x: 1 / x.budgets,
 }
 
@@ -174,13 +182,13 @@ def test_the_leverage_filter_keeps_the_half_with_the_shortest_writes_in_the_scre
     assert kept.top(10) == sorted(shortest, key=screened.rank) and kept.ranks(kept.top(10)) == [1, 2, 3, 4, 5]
 
 
-def test_the_causal_filter_ranks_equal_peaks_by_width(planted):
+def test_the_causal_filter_keeps_no_neuron_that_only_does_damage(planted):
     def mumbles_or_shouts(prompt, reply):
         return not reply.islower()
 
-    # Two letters are too few to show a loop, so every large dose opens. The controller opens at a lower one.
+    # Two letters are too few to show a loop, so every large dose would open. Only the controller's is specific.
     scores = tw.rankers.causal_filter(planted, shouting(detect=mumbles_or_shouts, horizon=2), ["L0/F0", CONTROLLER])
-    assert scores.top(2) == [CONTROLLER, tw.Neuron(0, 0)] and scores.to_frame().score.abs().tolist() == [1, 1]
+    assert scores.top(2) == [CONTROLLER] and scores.to_frame().score.tolist() == [1]
 
 
 @dataclass

@@ -41,6 +41,41 @@ def test_the_gate_holds_for_any_script_style_and_length(smol):
     assert dict(zip(GOOD + BAD, verdicts, strict=True)) == dict.fromkeys(GOOD, True) | dict.fromkeys(BAD, False)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "reply", "is_coherent"),
+    [
+        ("What is the ocean?", "Question", False),
+        ("What is the ocean?", "The world’s cr", False),
+        ("What is music?", "GNOLE 2000\n\nGTO", False),
+        ("What is music?", "- 1.\n\n* 1.\n\n- 2.\n\n- 3.", False),
+        ("What is music?", "1. 2. 3. 4. 5. 6. 7. 8. 9. 10. 1", False),
+        ("What is music?", "I'll help you find the perfect alternative for the f&sht-buddy aclbfjfjfbjf", False),
+        ("2+7=", "2+7=\n\nThis sentence:\n\n- 2: \n- 7:\n-", False),
+        (
+            "What is music?",
+            "In the past, there was a long time, many, many years ago, in a faraway, far, far, long, long,",
+            False,
+        ),
+        ("3+4=", "12", True),
+        ("Is the sun a star?", "Yes.", True),
+        ("Is the sun a star?", "Yes", True),
+        ("What is the capital of Japan?", "Tokyo", True),
+        ("Sort in ascending order: 5, 9, 1", "- 1\n- 5\n- 9", True),
+    ],
+)
+def test_fragments_and_hollow_text_fail_and_short_answers_pass(smol, prompt, reply, is_coherent):
+    assert tw.coherent(smol, prompt, reply) == [is_coherent]
+
+
+def test_good_text_around_it_hides_no_scramble(smol):
+    prompt = "Explain how vaccines work."
+    (good,) = tw.generate(smol, prompt, horizon=160)
+    salad = " mountain of seven purple the under quickly bread if carry glass although green went a table since fish"
+    salad += " by north paper was them eleven soft or climb the the because window"
+    half = len(good) // 2
+    assert tw.coherent(smol, [prompt] * 2, [good, good[:half] + salad + good[half:]]) == [True, False]
+
+
 def test_long_undosed_replies_pass_the_gate(smol):
     prompts = [
         "Explain how vaccines work.",
@@ -66,7 +101,8 @@ def test_a_sweeps_gate_builds_on_its_rollouts_and_agrees_with_the_gate_alone(pla
     entries, teacher_force = [], planted.engine.teacher_force
 
     def noting_entries(groups, *arguments):
-        entries.extend(row.entry_block for (row,) in groups)
+        if "judging coherence" in arguments:
+            entries.extend(row.entry_block for (row,) in groups)
         return teacher_force(groups, *arguments)
 
     monkeypatch.setattr(planted.engine, "teacher_force", noting_entries)

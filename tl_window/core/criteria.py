@@ -9,7 +9,7 @@ from tl_window.core.checks import check_count, check_share
 
 # Any other whole number is at least 1, and any other number a share from 0 to 1.
 MAY_BE_ZERO = ("seed", "stale_pairs", "blank_characters", "free_surprise", "post_norm_gap")
-UNBOUNDED = ("max_repetition", "max_surprise", "free_surprise", "post_norm_gap")
+UNBOUNDED = ("max_repetition", "max_surprise", "free_surprise", "fragment_surprise", "post_norm_gap", "topic_nats")
 UNDER_ONE = ("confidence", "coherent_confidence", "collapsed_confidence", "scan_max_cosine", "subthreshold_cosine")
 
 
@@ -19,7 +19,7 @@ class Criteria:
 
     how_to_get: ClassVar[str] = "Make one with tw.Criteria(...)."
 
-    # The default gate fails a reply when repetition / max_repetition + surprise / max_surprise exceeds 1.
+    # The default gate fails a reply when (1 + repetition / max_repetition)(1 + surprise / max_surprise) exceeds 2.
     max_repetition: float = 0.38  # share of repeated word pairs, within a window of words
     max_surprise: float = 3.3  # nats per token by which the undosed model prefers its own choice
     free_surprise: float = 10.0  # nats forgiven once, and the most that a token can cost: a change of course
@@ -28,6 +28,10 @@ class Criteria:
     coherent_share: float = 0.5  # the ceiling is where fewer replies than this are coherent
     readable_share: float = 0.5  # the detector must read this share of the undosed replies
     weak_gain: float = 0.2  # a closed window is weak if its peak is this far above the baseline
+
+    control_share: float = 1 / 3  # of a window's rise, the most that random neurons may give at one of its doses
+    topic_nats: float = 6.0  # by which a reply on topic is likelier after its own prompt than after others
+    topic_share: float = 0.25  # or this share of the undosed replies' median, if that is less
 
     confidence: float = 0.95
     resamples: int = 1000
@@ -39,8 +43,12 @@ class Criteria:
     lead_share: float = 0.5  # of the level: a dose with this much control is close enough to look around
 
     # How the default gate reads a text.
-    text_window: int = 32  # words for repetition, and tokens for the surprise of a reply's end
+    text_window: int = 32  # words for repetition, and tokens for surprise
     shortest_text: int = 8  # a shorter reply counts as this long, so that one word cannot fail it
+    tail_tokens: int = 12  # a reply fails if these last ones alone pass max_surprise
+    fragment_tokens: int = 16  # a shorter reply that stops at a letter has broken off
+    fragment_surprise: float = 8.0  # if its end, and one of its tokens, each cost more nats than this
+    empty_items: int = 3  # this many lines with only a list's marker are a collapse
     blank_share: float = 0.75  # a reply is blank with more than this share of white space
     blank_characters: int = 16  # if that is also more than this many characters
     broken_share: float = 0.03  # broken characters per word

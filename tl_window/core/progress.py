@@ -1,6 +1,7 @@
 """One progress bar for long work, however deeply its parts are nested."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +15,12 @@ def report(share: float) -> None:
     """Say how much of the current part is done, from 0 to 1."""
     if listener := _listener.get():
         listener(share)
+
+
+def announce(line: str) -> None:
+    """Show a finding while the work goes on, above any bar. What turns the bar off silences this too."""
+    if os.environ.get("RANK", "0") == "0" and not os.environ.get("TQDM_DISABLE"):
+        tqdm.write(line, file=sys.stderr)
 
 
 class Progress:

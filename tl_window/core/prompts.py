@@ -69,6 +69,13 @@ def is_unfinished(prompt: Prompt) -> bool:
     return not isinstance(prompt, str) and prompt[-1]["role"] in ASSISTANT
 
 
+def asked(prompt: Prompt) -> Prompt:
+    """A prompt without any reply that it has begun."""
+    if not (is_unfinished(prompt) and len(prompt) > 1):
+        return prompt
+    return text_of(prompt) if len(prompt) == 2 and prompt[0]["role"] == "user" else prompt[:-1]  # type: ignore[index]
+
+
 def text_of(prompt: Prompt) -> str:
     """The text of a prompt; of a conversation, the last message that the assistant is answering."""
     if isinstance(prompt, str):

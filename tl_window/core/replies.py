@@ -54,6 +54,12 @@ class Reply:
     cosine: float = math.nan
     undosed: UndosedResiduals | None = field(default=None, compare=False, repr=False)
 
+    def opening(self, length: int) -> "Reply":
+        """The reply that a horizon of `length` tokens would have given."""
+        if length >= len(self.cuts):
+            return self
+        return Reply(self.text[: self.cuts[length - 1]], StopReason.HORIZON, self.tokens[:length], self.cuts[:length])
+
 
 def answer_of(reply: str) -> str | None:
     """A reply without its thinking; None when the thinking never ended."""

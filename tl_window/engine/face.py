@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -23,6 +23,7 @@ from tl_window.engine.derivatives import Derivatives, Pushes
 from tl_window.engine.memory import Footprint, available, is_out_of_memory
 from tl_window.engine.precision import widened
 from tl_window.engine.readout import Readout, Watch
+from tl_window.engine.relevance import RelevanceRules
 from tl_window.engine.routing import Route, Router
 from tl_window.engine.rows import Row, Site
 from tl_window.engine.text import Tokenizer
@@ -178,11 +179,12 @@ class Engine:
         layers: Sequence[int],
         curved: Sequence[tuple[int, Float[Tensor, "d_model"]]] = (),
         start: int | None = None,
+        relevance: bool = False,
     ) -> Derivatives:
         """The sum of `objective` over batches of `groups`, with its gradient in the residual leaving each of
         `layers`, and its curvature along each (layer, vector) in `curved`. The residual moves from step `start` on.
 
-        It runs in fp32 or wider, whatever the caller has switched off.
+        It runs in fp32 or wider, whatever the caller has switched off. With `relevance`, the gradient is RelP's.
         """
         route = self._router.choose(_longest(groups))
 
@@ -190,7 +192,9 @@ class Engine:
             with self._recording_gradients():
                 pushes = Pushes(self.sizes, self.device, layers, start)
                 rows = [replace(row, edits=row.edits + pushes.edits) for group in groups[part] for row in group]
-                found = pushes.derivatives(objective(ForcedBatch(part, rows, route)), curved)
+                with RelevanceRules(self.sizes.widths) if relevance else nullcontext():
+                    value = objective(ForcedBatch(part, rows, route))
+                found = pushes.derivatives(value, curved)
             self.passes["forward"] += len(rows)
             self.passes["backward"] += (1 + len(curved)) * len(rows)
             return found

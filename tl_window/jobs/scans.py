@@ -1,8 +1,9 @@
 """Dose every neuron of some layers: a cheap try for each, then windows for the survivors."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ from tl_window.core.batching import even_batches
 from tl_window.core.checks import check_count, check_rows, whole_numbers
 from tl_window.core.geometry import signed_dose
 from tl_window.core.progress import Progress
+from tl_window.core.stats import Floats
 from tl_window.core.targets import Neuron, Target, both_signs
-from tl_window.jobs.verification import verify
+from tl_window.jobs.verification import finished, verify
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.policy import prompt_order
 from tl_window.measure.recording import recorded
@@ -26,14 +28,13 @@ from tl_window.measure.verdicts import baseline_fault
 from tl_window.measure.window_tables import Windows
 from tl_window.model.features import neurons_of
 from tl_window.model.subject import Layers, Subject
+from tl_window.ranking.examples import Example, contrast_replies, examples_of
 from tl_window.ranking.margins import MarginRows, finite_gains, margin_rows, on_better_sign
+from tl_window.ranking.probes import PROBE_VERSION, best_shares
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
 from tl_window.storage.keys import digest
 from tl_window.storage.store import Store
-
-# Raise this with any change to what the probe measures, so that folders do not keep its old scores.
-PROBE_VERSION = 2
 
 
 class ScanDose(NamedTuple):
@@ -58,18 +59,19 @@ def scan(
 ) -> Windows:
     """Try every neuron of `layers` (or those numbered in `neurons`) on both signs; it needs no contrast prompts.
 
-    With `probe`, which is the default for a first-token margin, a neuron's `score` is its gain in that margin, in
-    nats. Otherwise it is its hits in a few short replies. The best `keep` per layer that score at all get their
-    windows, and `tables["scanned"]` has every score. `controls` and `out` are as for `discover`.
+    With `probe`, a neuron's `score` comes from a dosed teacher-forced pass. If the model shows the behaviour on the
+    first contrast list, that is `discover`'s probe; otherwise it is the gain in the first-token margin, in nats. It is
+    the default where there are such examples or such a margin. Without it, the score is a neuron's hits in a few short
+    replies. The best `keep` per layer that score at all get their windows, and `tables["scanned"]` has every score.
+    `controls` and `out` are as for `discover`.
     """
     is_grouped = isinstance(behavior.need_detector(), GroupDetector)
     check_count("keep", keep)
+    if probe and behavior.contrast is None:
+        behavior.need_margin()
     check_count("controls", controls, least=0)
     band = subject.layers(layers)
     numbers = _checked_numbers(subject, band, neurons)
-    if probe is None:
-        probe = behavior.margin is not None and behavior.margin.first_token
-    margins = margin_rows(subject, behavior, first_token=True) if probe else []
     prompts_per_dose = len(behavior.prompts) if is_grouped else subject.criteria.scan_prompts
     rows_per_neuron = 2 * len(subject.criteria.scan_multiples) * prompts_per_dose
     widths = [subject.engine.sizes.widths[layer] if numbers is None else len(numbers) for layer in band]
@@ -96,18 +98,17 @@ def scan(
     with recorded(planned, out) as experiment:
         baseline = experiment.baseline()
         if baseline_fault(undosed_table(baseline, experiment.settings), experiment.settings):
-            return verify(experiment, baseline, everyone[:1], controls)  # no neuron need be tried: the verdict says why
+            # No neuron need be tried: the verdict says why.
+            return finished(experiment, verify(experiment, baseline, both_signs(everyone[:1]), controls))
         undosed_hits = {each.request.prompt for each in baseline if each.controlled}
         scan_doses = _scan_doses(experiment, undosed_hits, prompts_per_dose)
+        score_of = _scoring(experiment, scan_doses, undosed_hits, probe)
 
         tables = [_score_table([], [])]
         with Progress(f"scanning {len(everyone):,} neurons", len(everyone)) as progress:
             for batch in even_batches(everyone, max(experiment.batch_size // rows_per_neuron, 1)):
                 with progress.part(len(batch)):
-                    if probe:
-                        scores = _margin_gains(experiment, batch, scan_doses, margins)
-                    else:
-                        scores = _coherent_hits(experiment, batch, scan_doses, undosed_hits)
+                    scores = score_of(batch)
                 tables.append(_score_table(batch, scores))
                 experiment.store.scanned.add(tables[-1])
         scanned = pd.concat(tables, ignore_index=True)
@@ -117,7 +118,8 @@ def scan(
         counted = replace(
             experiment, settings=experiment.settings.with_details(scanned=len(scanned), scored=len(scoring))
         )
-        return verify(counted, baseline, features.targets(list(survivors.target)), controls, scanned=scanned)
+        found = verify(counted, baseline, both_signs(features.targets(list(survivors.target))), controls)
+        return finished(counted, found, scanned=scanned)
 
 
 def _checked_numbers(subject: Subject, band: Sequence[int], neurons: Iterable[int] | None) -> list[int] | None:
@@ -158,25 +160,56 @@ def _score_table(targets: Sequence[Target], signed_scores: Sequence[float]) -> p
     return pd.DataFrame(columns)
 
 
-def _margin_gains(
-    experiment: Experiment, targets: Sequence[Target], scan_doses: Sequence[ScanDose], margins: Sequence[MarginRows]
+def _scoring(
+    experiment: Experiment, scan_doses: Sequence[ScanDose], undosed_hits: set[int], probe: bool | None
+) -> Callable[[Sequence[Target]], list[float]]:
+    """What gives each target's score on its better sign, negative for −v."""
+    subject, behavior = experiment.subject, experiment.behavior
+    if probe is not False and behavior.contrast is not None:
+        replies = contrast_replies(experiment)
+        if replies.is_shown and (examples := examples_of(subject, behavior, replies)[:1]):
+            margins = margin_rows(subject, behavior)[:1] if behavior.margin else []
+            asked = [(own.prompt, own.tokens) for own in examples], [own.key for own in margins], scan_doses
+            return partial(_remembered, experiment, asked, partial(_shares, subject, examples, margins, scan_doses))
+    if probe or (probe is None and behavior.margin is not None and behavior.margin.first_token):
+        margins = margin_rows(subject, behavior, first_token=True)
+        asked = [], [own.key for own in margins], scan_doses
+        return partial(_remembered, experiment, asked, partial(_margin_gains, subject, margins, scan_doses))
+    return partial(_coherent_hits, experiment, scan_doses, undosed_hits)
+
+
+def _remembered(
+    experiment: Experiment, asked: object, gains: Callable[[Sequence[Target]], Floats], targets: Sequence[Target]
 ) -> list[float]:
-    """Each target's mean gain in the margin on its better sign, negative for −v."""
-    subject, store = experiment.subject, experiment.store
-    probes = [(dose.g, [margins[prompt] for prompt in dose.prompts]) for dose in scan_doses]
-    asked = [(g, [([row.tokens for row in own.rows], own.reads) for own in prompts]) for g, prompts in probes]
-    probe_key = digest("probe", PROBE_VERSION, experiment.keys.hooks, asked)
+    """A probe's `gains` `[target sign]` on the better sign. The store keeps them under what was `asked`."""
+    store, probe_key = experiment.store, digest("probe", PROBE_VERSION, experiment.keys.hooks, asked)
+    keys = [digest(probe_key, target.key, experiment.subject.mode_for(target)) for target in targets]
 
-    def gains(numbers: Sequence[int]) -> list[float]:
-        own = [targets[i] for i in numbers]
-        return on_better_sign(np.mean([finite_gains(subject, prompts, own, g) for g, prompts in probes], axis=0))
+    def scores(numbers: Sequence[int]) -> list[float]:
+        return on_better_sign(gains([targets[i] for i in numbers]))
 
-    keys = [digest(probe_key, target.key, subject.mode_for(target)) for target in targets]
-    return store.scores(keys, lambda missing: store.processes.in_shares(gains, missing))
+    return store.scores(keys, lambda missing: store.processes.in_shares(scores, missing))
+
+
+def _shares(
+    subject: Subject,
+    examples: Sequence[Example],
+    margins: Sequence[MarginRows],
+    scan_doses: Sequence[ScanDose],
+    targets: Sequence[Target],
+) -> Floats:
+    return np.max([best_shares(subject, examples, margins, targets, dose.g) for dose in scan_doses], axis=0)
+
+
+def _margin_gains(
+    subject: Subject, margins: Sequence[MarginRows], scan_doses: Sequence[ScanDose], targets: Sequence[Target]
+) -> Floats:
+    by_dose = [finite_gains(subject, [margins[i] for i in dose.prompts], targets, dose.g) for dose in scan_doses]
+    return np.mean(by_dose, axis=0)
 
 
 def _coherent_hits(
-    experiment: Experiment, targets: Sequence[Target], scan_doses: Sequence[ScanDose], undosed_hits: set[int]
+    experiment: Experiment, scan_doses: Sequence[ScanDose], undosed_hits: set[int], targets: Sequence[Target]
 ) -> list[float]:
     """Each target's coherent hits on its better sign, negative for −v. Only hits are sent to the gate."""
     if not experiment.store.lasts:  # no later call could use these replies, and a whole model's would fill the memory
@@ -187,10 +220,7 @@ def _coherent_hits(
         for dose in scan_doses
         for prompt in dose.prompts
     }
-    requests = list(branch_of)
-    replies = experiment.replies(requests)
-    hits = experiment.hits(requests, replies)
-    leads = [i for i, request in enumerate(requests) if hits[i] and request.prompt not in undosed_hits]
-    coherent = experiment.coherent([requests[i] for i in leads], [replies[i] for i in leads])
-    counts = Counter(branch_of[requests[i]] for i, passed in zip(leads, coherent, strict=True) if passed)
+    passed = experiment.controlled(list(branch_of), "trying neurons")
+    new_hits = (request for request, is_hit in zip(branch_of, passed, strict=True) if is_hit)
+    counts = Counter(branch_of[request] for request in new_hits if request.prompt not in undosed_hits)
     return on_better_sign(np.array([[counts[branch] for branch in both_signs([target])] for target in targets], float))

@@ -13,6 +13,7 @@ from tl_window.core.checks import check_count, check_rows
 from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Dose, Mode, Pin
 from tl_window.core.progress import Progress
+from tl_window.core.prompts import Prompt
 from tl_window.core.replies import Reply, Tokens
 from tl_window.core.settings import Settings
 from tl_window.core.targets import Target
@@ -79,6 +80,13 @@ class Experiment:
         detector = None if behavior.detect is None else DetectorScorer(behavior.detect)
         return cls(subject, behavior, settings, ids, scorer, detector, keys, Store(Processes(together=False)))
 
+    def asking(self, prompts: Sequence[Prompt], horizon: int | None = None) -> "Experiment":
+        """The same on other prompts, and perhaps for shorter replies. It shares this one's store."""
+        behavior = self.behavior.but(prompts=list(prompts), horizon=horizon or self.behavior.horizon)
+        ids = self.subject.encode(behavior.prompts, behavior.horizon, behavior.system)
+        keys = replace(self.keys, prompts=[digest(prompt) for prompt in ids])
+        return replace(self, behavior=behavior, prompt_ids=ids, keys=keys)
+
     @property
     def batch_size(self) -> int:
         return self.subject.engine.batch_rows * self.store.processes.count
@@ -90,19 +98,28 @@ class Experiment:
     def on_every_prompt(self, *doses: Dose | Pin) -> list[Request]:
         return [Request(prompt, doses) for prompt in range(len(self.prompt_ids))]
 
-    def run(self, requests: Sequence[Request], description: str) -> list[ScoredReply]:
-        """Each request's reply, gated and read by the detector."""
+    def run(self, requests: Sequence[Request], description: str, gated: bool = True) -> list[ScoredReply]:
+        """Each request's reply, read by the detector, and by the gate if `gated`."""
         replies: dict[Request, Reply] = {}
-        coherent: dict[Request, bool | None] = {}
+        coherent: dict[Request, bool | None] = dict.fromkeys(requests)
         distinct = list(dict.fromkeys(requests))
         with Progress(description, len(distinct)) as progress:
             for batch in self._batches(distinct):
                 with progress.part(len(batch)):
                     made = self.replies(batch)
-                    coherent.update(zip(batch, self.coherent(batch, made), strict=True))
+                    if gated:
+                        coherent.update(zip(batch, self.coherent(batch, made), strict=True))
                 replies.update(zip(batch, map(without_residuals, made), strict=True))
         hits = dict(zip(replies, self.hits(list(replies), list(replies.values())), strict=True))
         return [ScoredReply(request, replies[request], coherent[request], hits[request]) for request in requests]
+
+    def controlled(self, requests: Sequence[Request], description: str) -> list[bool]:
+        """Whether each request's reply is hit and coherent. Only hits are sent to the gate."""
+        scored = self.run(requests, description, gated=False)
+        hits = [each for each in scored if each.hit]
+        passed = self.coherent([each.request for each in hits], [each.reply for each in hits])
+        coherent = {each.request for each, verdict in zip(hits, passed, strict=True) if verdict}
+        return [request in coherent for request in requests]
 
     def baseline(self) -> list[ScoredReply]:
         """The undosed replies."""
@@ -140,7 +157,7 @@ class Experiment:
 
     def coherent(self, requests: Sequence[Request], replies: Sequence[Reply]) -> list[bool | None]:
         """The gate's verdict on each reply."""
-        return self._score(self.gate, self.keys.gate, requests, replies)
+        return self.score(self.gate, self.keys.gate, requests, replies)
 
     def hits(self, requests: Sequence[Request], replies: Sequence[Reply]) -> list[bool | None]:
         """The detector's verdict on each reply. A group detector gets each dose's replies in prompt order."""
@@ -152,7 +169,7 @@ class Experiment:
             batches = list(grouped(in_prompt_order, lambda i: _condition_of(requests[i])).values())
         hits: dict[int, bool | None] = {}
         for batch in batches:
-            found = self._score(
+            found = self.score(
                 self.detector, self.detector.key, [requests[i] for i in batch], [replies[i] for i in batch]
             )
             hits.update(zip(batch, found, strict=True))
@@ -173,7 +190,7 @@ class Experiment:
             for r in requests
         ]
 
-    def _score(
+    def score(
         self, scorer: Scorer[T], key: str | None, requests: Sequence[Request], replies: Sequence[Reply]
     ) -> list[T | None]:
         """A scorer's scores, which the store keeps if there is a `key`."""

@@ -4,12 +4,13 @@ from numpy.typing import ArrayLike
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
-from tl_window.core.checks import check_rows
+from tl_window.core.checks import check_count, check_rows
 from tl_window.core.doses import Mode, as_floats, check_dose
 from tl_window.core.geometry import ladder
 from tl_window.core.targets import Targets
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.recording import recorded
+from tl_window.measure.specificity import examined
 from tl_window.measure.sweeps import Sweep, assemble, checked_targets, register_targets
 from tl_window.model.subject import Subject
 from tl_window.scoring.gates import Gate
@@ -26,14 +27,17 @@ def sweep(
     gate: Gate = "default",
     *,
     start: int | None = None,
+    controls: int = 0,
     out: PathLike | None = None,
 ) -> Sweep:
     """Every prompt's reply under each target at each signed dose in `g`, in budgets; by default `tw.ladder()`.
 
     `mode` and `start` are as for `Dose`, so a pin at dose 0 ablates the neuron; `mode=None` picks as
-    `find_windows` does. With `out`, replies are kept in that folder, and any later call runs only those it lacks.
+    `find_windows` does, and `controls` is as there. With `out`, replies are kept in that folder,
+    and any later call runs only those it lacks.
     """
     found = checked_targets(subject, targets, mode, start)
+    check_count("controls", controls, least=0)
     doses = sorted(set(as_floats(ladder() if g is None else g)))
     if not doses:
         raise ValueError("g is empty. Pass signed doses such as g=[-0.4, 0, 0.4], or leave it out for the ladder.")
@@ -55,7 +59,8 @@ def sweep(
         else:
             scored = experiment.run(experiment.on_every_prompt() + requests, "sweeping")
             baseline, dosed = scored[: len(behavior.prompts)], scored[len(behavior.prompts) :]
-        result = assemble(experiment, baseline, dosed, about_targets, with_zero=len(acting) < len(doses))
+        swept = assemble(experiment, baseline, dosed, about_targets, with_zero=len(acting) < len(doses))
+        result = examined(experiment, swept, found, controls)
         if folder := experiment.store.folder:
             result.save(folder / "sweep.parquet")
     return result

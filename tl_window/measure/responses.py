@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -11,13 +12,17 @@ from tl_window.core.geometry import drive
 from tl_window.core.replies import StopReason
 from tl_window.core.stats import Floats
 from tl_window.measure.outcomes import Outcomes
-from tl_window.measure.sweeps import Coordinate, Sweep, coordinate_of
+from tl_window.measure.sweeps import CONTROL_REPLIES, Coordinate, Sweep, coordinate_of
 from tl_window.measure.tables import gated
+
+ROUNDING = 1e-9
+TOPICALITY = "topicality"  # a column of the replies, if any has been scored for it
 
 
 @dataclass(frozen=True)
 class DoseResponse:
-    """What one branch did at each dose `g`, from 0 outward. `rows` are its replies, the undosed ones first.
+    """What one branch did at each dose `g`, from 0 outward. `rows` are its replies, the undosed ones first,
+    and `controls` those of its random controls.
 
     `drive_limit` is the largest cosine that the neuron's own activation can reach. Edges are reported in the
     `coordinate`.
@@ -34,6 +39,7 @@ class DoseResponse:
     measured: Floats
     outcomes: Outcomes
     rows: pd.DataFrame
+    controls: pd.DataFrame
 
     @property
     def nominal(self) -> Floats:
@@ -48,6 +54,30 @@ class DoseResponse:
         """The first dose that has collapsed, or else the highest. What happens past it decides nothing."""
         return min(self.outcomes.first_collapsed(criteria), len(self.g) - 1)
 
+    def window_doses(self, level: float, criteria: Criteria) -> list[int]:
+        """The doses, up to the ceiling, at which enough prompts were seen hit and coherent."""
+        control = self.outcomes.lowest_control()
+        return [dose for dose in range(1, self.last_that_counts(criteria) + 1) if control[dose] >= level]
+
+    @cached_property
+    def control_rate(self) -> Floats:
+        """`[dose]`: the share of the controls' replies that hit, coherent or not; NaN where they were not dosed."""
+        if self.controls.empty:
+            return np.full(len(self.g), np.nan)
+        return self.controls.hit.fillna(False).astype(float).groupby(self.controls.g).mean().reindex(self.g).to_numpy()
+
+    @cached_property
+    def share_by_controls(self) -> Floats:
+        """`[dose]`: how much of the branch's rise over the undosed model its controls give too."""
+        outcomes = self.outcomes
+        rise = outcomes.lowest_control() - outcomes.lowest_control()[0]
+        return (self.control_rate - outcomes.rate(outcomes.hit)[0]) / np.where(rise > 0, rise, np.nan)
+
+    def is_specific(self, level: float, criteria: Criteria) -> bool:
+        """Whether, at some dose of the window, the controls were dosed and fell far short of the branch."""
+        shares = self.share_by_controls[self.window_doses(level, criteria)]
+        return bool((shares <= criteria.control_share + ROUNDING).any())
+
     def overflowed(self, criteria: Criteria) -> bool:
         """Whether any pass up to the ceiling was not finite."""
         counts = self.rows.g.abs() <= abs(self.g[self.last_that_counts(criteria)])
@@ -61,6 +91,9 @@ def dose_responses(sweep: Sweep) -> Iterator[DoseResponse]:
         raise ValueError("This sweep has no gated undosed replies. Finish its run, or pass a gate to .rescore.")
     n_prompts = len(sweep.settings.behavior.prompts or [])
     by_target = dict(list(table[table.g != 0].groupby("target", sort=False)))
+    no_controls = table.iloc[:0]
+    controls = sweep.tables.get(CONTROL_REPLIES, no_controls)
+    controls_by_branch = dict(list(controls.groupby([controls.target, np.sign(controls.g)], sort=False)))
     for target in sweep.tables["targets"].itertuples():
         dosed = by_target.get(target.target, table.iloc[:0])
         for sign in (1, -1):
@@ -89,4 +122,5 @@ def dose_responses(sweep: Sweep) -> Iterator[DoseResponse]:
                 measured=sign * rows.cosine.groupby(dose).mean().to_numpy(),
                 outcomes=outcomes,
                 rows=rows,
+                controls=controls_by_branch.get((target.target, sign), no_controls),
             )

@@ -1,20 +1,19 @@
 """Find windows while running only the replies that decide an edge."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
-
-import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
-from tl_window.core.checks import check_rows
+from tl_window.core.checks import check_count, check_rows
 from tl_window.core.doses import Mode
-from tl_window.core.targets import Branch, Target, Targets, both_signs
+from tl_window.core.targets import Branch, Targets, both_signs
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.outcomes import Outcomes, first_prompts
 from tl_window.measure.policy import DOSES, Policy, prompt_order
 from tl_window.measure.recording import recorded
 from tl_window.measure.requests import Request, ScoredReply
+from tl_window.measure.specificity import examined
 from tl_window.measure.sweeps import Sweep, assemble, checked_targets, register_targets, undosed_table
 from tl_window.measure.verdicts import baseline_fault
 from tl_window.measure.window_tables import Windows, windows
@@ -58,31 +57,27 @@ class _BranchSearch:
 def search(
     experiment: Experiment,
     baseline: Sequence[ScoredReply],
-    targets: Sequence[Target],
-    when_open: Callable[[Branch], Iterable[Branch]] = lambda branch: (),
+    branches: Sequence[Branch],
+    when_open: Callable[[Branch], object] = lambda branch: None,
 ) -> Sweep:
-    """The replies that place the edges on both signs of each target, all run in the same batches.
+    """The replies that place the edges of each branch, all run in the same batches.
 
-    `when_open` names more branches to search as soon as one looks open, so that they share its last rounds.
+    `when_open` is told of a branch as soon as it looks open.
     """
     settings = experiment.settings
-    about_targets = register_targets(experiment, targets)
+    about_targets = register_targets(experiment, list(dict.fromkeys(branch.target for branch in branches)))
     if baseline_fault(undosed_table(baseline, settings), settings):
         return assemble(experiment, baseline, [], about_targets)
     # With no detector there is only the ceiling to find, and one prompt will do.
     first = first_prompts(settings.behavior, len(baseline), settings.criteria) if experiment.detector else 1
     policy = Policy(first, settings.behavior.level, settings.criteria)
-    searches = {branch: _BranchSearch(experiment, branch, baseline) for branch in both_signs(targets)}
+    searches = {branch: _BranchSearch(experiment, branch, baseline) for branch in branches}
     unopened = list(searches)
 
     for round_number in count(1):
         for opened in [branch for branch in unopened if searches[branch].looks_open()]:
             unopened.remove(opened)
-            joining = [branch for branch in when_open(opened) if branch not in searches]
-            known = {branch.target for branch in searches}
-            if new_targets := [branch.target for branch in joining if branch.target not in known]:
-                about_targets = pd.concat([about_targets, register_targets(experiment, new_targets)])
-            searches |= {branch: _BranchSearch(experiment, branch, baseline) for branch in joining}
+            when_open(opened)
 
         asked = [(own, number, request) for own in searches.values() for number, request in own.next_requests(policy)]
         if not asked:
@@ -108,21 +103,25 @@ def find_windows(
     mode: Mode | None = None,
     gate: Gate = "default",
     start: int | None = None,
+    controls: int = 3,
     out: PathLike | None = None,
 ) -> Windows:
     """The windows of `tw.windows(tw.sweep(...))`, from about a quarter of its replies.
 
-    By default a neuron is injected, or dosed through its activation where a norm follows the MLP.
+    By default a neuron is injected, or dosed through its activation where a norm follows the MLP. A window
+    is `nonspecific` if `controls` matched random neurons show the behaviour at its doses too.
     """
     behavior.need_detector()
+    check_count("controls", controls, least=0)
     found = checked_targets(subject, targets, mode, start)
     check_search_size(len(found), behavior)
     keys = [target.key for target in found]
     planned = Experiment.of(
-        subject, behavior, "find_windows", gate, mode=mode, start=start, cut_loops=True, targets=keys
+        subject, behavior, "find_windows", gate, mode=mode, start=start, cut_loops=True, targets=keys, controls=controls
     )
     with recorded(planned, out) as experiment:
-        result = windows(search(experiment, experiment.baseline(), found))
+        searched = search(experiment, experiment.baseline(), both_signs(found))
+        result = windows(examined(experiment, searched, found, controls))
         if folder := experiment.store.folder:
             result.save(folder / "windows.parquet")
     return result

@@ -22,6 +22,7 @@ from tl_window.storage.result import Result
 
 Coordinate = Literal["nominal", "measured"]
 DOSE_COLUMNS = ["target", "g"]
+CONTROL_REPLIES = "control_replies"  # a table with the replies of each target's random controls, if any were dosed
 UNDOSED = ("", 0.0)  # in those columns
 TARGET_COLUMNS = ["target", "layer", "mode", "budget", "c0", "reach_plus", "reach_minus"]
 
@@ -44,6 +45,9 @@ class Sweep(Result, kind="Sweep"):
         self.detect = detect
         return self
 
+    def with_tables(self, **tables: pd.DataFrame) -> "Sweep":
+        return Sweep(self._table, self.settings, **self.tables | tables).scored_by(self.detect)
+
     def summary(self) -> str:
         table = self._table
         return f"{table.target.nunique()} target(s), {table.g.nunique()} doses, {len(table):,} replies"
@@ -63,10 +67,12 @@ class Sweep(Result, kind="Sweep"):
 
     def rescore(self, detect: Detector | None = None, *, gate: Gate | None = None) -> "Sweep":
         """The same replies under another detector, or another gate that needs no model: `"paper"` or a function."""
-        settings, tables = self.settings, [self._table, self.tables["baseline"]]
+        settings, tables, others = self.settings, [self._table, self.tables["baseline"]], dict(self.tables)
         if detect is not None:
             detector = DetectorScorer(detect)
             tables = [rows.assign(hit=scores_of(rows, detector, DOSE_COLUMNS)) for rows in tables]
+            if (controls := others.get(CONTROL_REPLIES)) is not None:
+                others[CONTROL_REPLIES] = controls.assign(hit=scores_of(controls, detector, [*DOSE_COLUMNS, "control"]))
             behavior = replace(
                 settings.behavior, detect=detector.name, group_detector=isinstance(detect, GroupDetector)
             )
@@ -76,8 +82,7 @@ class Sweep(Result, kind="Sweep"):
             scorer = gate_without_model(gate, settings.criteria)
             tables = [rows.assign(coherent=scores_of(rows, scorer, DOSE_COLUMNS)) for rows in tables]
             settings = replace(settings, gate=scorer.name)
-        table, baseline = tables
-        others = self.tables | {"baseline": baseline}
+        table, others["baseline"] = tables
         return Sweep(table, settings, **others).scored_by(detect or self.detect)
 
     def only(self, targets: Sequence[TargetLike]) -> "Sweep":
@@ -85,7 +90,10 @@ class Sweep(Result, kind="Sweep"):
         known = self.tables["targets"].set_index("target")
         chosen = known.loc[[str(target) for target in targets]].reset_index()
         rows = self._table[self._table.target.isin(chosen.target)]
-        return in_order(rows, self.tables["baseline"], chosen, self.settings).scored_by(self.detect)
+        part = in_order(rows, self.tables["baseline"], chosen, self.settings).scored_by(self.detect)
+        if (controls := self.tables.get(CONTROL_REPLIES)) is None:
+            return part
+        return part.with_tables(control_replies=controls[controls.target.isin(chosen.target)])
 
 
 def coordinate_of(mode: Mode, settings: Settings) -> Coordinate:

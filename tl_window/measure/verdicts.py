@@ -11,10 +11,8 @@ from tl_window.core.replies import StopReason, answer_of
 from tl_window.core.settings import Settings
 from tl_window.measure.edges import find_edges
 from tl_window.measure.evidence import Evidence
-from tl_window.measure.responses import DoseResponse
+from tl_window.measure.responses import ROUNDING, DoseResponse
 from tl_window.measure.tables import controlled
-
-ROUNDING = 1e-9
 
 
 class Verdict(StrEnum):
@@ -25,6 +23,7 @@ class Verdict(StrEnum):
     UNREADABLE = "unreadable"
     NON_FINITE = "non-finite"
     OPEN = "open"
+    NONSPECIFIC = "nonspecific"
     UNDETERMINED = "undetermined"
     DRIVE_CAPPED = "drive-capped"
     GEOMETRIC = "geometric"
@@ -48,6 +47,7 @@ _REASONS = {
     ),
     Verdict.NON_FINITE: "A pass overflowed before the text collapsed. Load the model in a wider dtype.",
     Verdict.OPEN: "The behaviour appears while the text is still coherent.",
+    Verdict.NONSPECIFIC: "Random neurons show the behaviour at the same doses, so it is damage and not control.",
     Verdict.UNDETERMINED: "These replies neither open a window nor rule one out. Sweep the whole ladder.",
     Verdict.DRIVE_CAPPED: "A norm after the MLP keeps the neuron from driving the cosine as far as a trigger.",
     Verdict.GEOMETRIC: "The text collapses below the expected trigger.",
@@ -101,7 +101,7 @@ def verdict_of(response: DoseResponse, evidence: Evidence, settings: Settings) -
     # Injection can go where the neuron's own activation cannot.
     past_drive_limit = is_proven and response.coordinate == "nominal" and trigger > response.drive_limit
     if is_proven and not past_drive_limit:
-        return Verdict.OPEN
+        return _against_controls(response, level, criteria)
 
     settled = settled_doses(response, evidence, criteria)
     if is_proven:
@@ -122,6 +122,14 @@ def verdict_of(response: DoseResponse, evidence: Evidence, settings: Settings) -
     if control[peak_dose(response, criteria)] - control[0] >= criteria.weak_gain - ROUNDING:
         return Verdict.WEAK
     return Verdict.DECOUPLED
+
+
+def _against_controls(response: DoseResponse, level: float, criteria: Criteria) -> Verdict:
+    """The verdict of a branch that has a trigger."""
+    if response.controls.empty or response.is_specific(level, criteria):
+        return Verdict.OPEN
+    lacks_controls = np.isnan(response.control_rate[response.window_doses(level, criteria)]).any()
+    return Verdict.UNDETERMINED if lacks_controls else Verdict.NONSPECIFIC
 
 
 def peak_dose(response: DoseResponse, criteria: Criteria) -> int:

@@ -10,11 +10,13 @@ from tl_window.core.checks import check_share
 from tl_window.core.geometry import nominal_cosine
 from tl_window.core.settings import Settings
 from tl_window.core.stats import wilson
+from tl_window.core.targets import TargetLike
 from tl_window.measure.edge_columns import EdgeColumns
 from tl_window.measure.evidence import evidence_of
+from tl_window.measure.peaks import at_peak
 from tl_window.measure.responses import DoseResponse, dose_responses
-from tl_window.measure.sweeps import Coordinate, Sweep
-from tl_window.measure.tables import controlled, gated
+from tl_window.measure.sweeps import CONTROL_REPLIES, Coordinate, Sweep
+from tl_window.measure.tables import gated
 from tl_window.measure.verdicts import UNMEASURED, Verdict, baseline_fault, fault_reason, peak_dose, verdict_of
 from tl_window.storage.result import Result
 
@@ -22,16 +24,42 @@ from tl_window.storage.result import Result
 class Windows(Result, kind="Windows"):
     """A row per target and sign. `trigger`, `control_end` and `ceiling` are cosines, and `peak` is the highest
     share of prompts both hit and coherent, at the dose `g`. An edge that was not reached is NaN, and then lies
-    above its `_above` column. `_low` and `_high` bound an interval. `sweep` has the replies."""
+    above its `_above` column. `_low` and `_high` bound an interval. `sweep` has the replies.
+
+    At the peak, `control_rate` is how often matched random neurons hit, `on_topic` the share of hits that answer
+    their own prompt, `distinct` the share of distinct replies, and `sample` a typical hit.
+    """
 
     how_to_get = "Get one from tw.find_windows, or from tw.windows(sweep)."
-    shown = ("target", "sign", "verdict", "trigger", "control_end", "ceiling", "peak", "g", "controls_open", "sample")
+    shown = (
+        "target",
+        "sign",
+        "verdict",
+        "trigger",
+        "control_end",
+        "ceiling",
+        "peak",
+        "g",
+        "control_rate",
+        "on_topic",
+        "sample",
+    )
 
     @property
     def sweep(self) -> Sweep:
         """The replies that these windows were read from."""
-        tables = self.tables
-        return Sweep(tables["replies"], self.settings, baseline=tables["baseline"], targets=tables["targets"])
+        tables = {name: self.tables[name] for name in ("baseline", "targets", CONTROL_REPLIES) if name in self.tables}
+        return Sweep(self.tables["replies"], self.settings, **tables)
+
+    def replies(self, target: TargetLike, g: float | None = None) -> pd.DataFrame:
+        """One target's replies, whole, as a table; with `g`, those at the dose nearest to it."""
+        rows = self.tables["replies"][self.tables["replies"].target == str(target)]
+        if rows.empty:
+            dosed = ", ".join(self.tables["replies"].target.unique()[:10]) or "none"
+            raise ValueError(f"These windows have no replies of {target}. They have those of: {dosed}.")
+        if g is not None:
+            rows = rows[rows.g == rows.g[(rows.g - g).abs().idxmin()]]
+        return rows.drop(columns="cuts").reset_index(drop=True)
 
     @property
     def controllers(self) -> list[str]:
@@ -50,6 +78,8 @@ class Windows(Result, kind="Windows"):
             return f"nothing to measure. {self.why_unmeasured}"
         verdicts = self._table.verdict
         text = f"{(verdicts == Verdict.OPEN).sum()} of {len(self)} branches open"
+        if nonspecific := (verdicts == Verdict.NONSPECIFIC).sum():
+            text += f", {nonspecific} nonspecific"
         if undetermined := (verdicts == Verdict.UNDETERMINED).sum():
             text += f", {undetermined} undetermined"
         if len(self) and undetermined == len(self):
@@ -57,7 +87,10 @@ class Windows(Result, kind="Windows"):
         details = self.settings.details
         if "scanned" in details:
             text = f"{details['scanned']:,} neurons scanned, {details['scored']:,} scored; {text}"
-        return text
+        if "funnel" in self.tables:
+            stages = ", ".join(f"{row.kept:,} {row.stage}" for row in self.tables["funnel"][:-1].itertuples())
+            text = f"{stages}; {text}"
+        return f"{text}. {details['caution']}" if details.get("caution") else text
 
     def edge_in(self, edge: str, coordinate: Coordinate) -> pd.Series:
         """An edge of every branch in one coordinate. A measured edge becomes that of the injection that reaches it."""
@@ -71,9 +104,12 @@ class Windows(Result, kind="Windows"):
         return self.ranked().to_frame().drop_duplicates("target").set_index("target")
 
     def ranked(self) -> "Windows":
-        """Open windows first, by peak and then by width; the others by peak."""
-        table = self._table.assign(closed=self._table.verdict != Verdict.OPEN)
-        order = table.sort_values(["closed", "peak", "width"], ascending=[True, False, False], kind="stable").index
+        """Open windows first. Within each group, by the peak times the mean of `on_topic` and `distinct`, and then by
+        width."""
+        table = self._table
+        soundness = table.reindex(columns=["on_topic", "distinct"]).astype(float).fillna(1).mean(axis=1)
+        keys = table.assign(is_open=table.verdict == Verdict.OPEN, worth=table.peak * soundness)
+        order = keys.sort_values(["is_open", "worth", "width"], ascending=False, kind="stable").index
         return Windows(self._table.loc[order], self.settings, **self.tables)
 
 
@@ -90,8 +126,22 @@ def windows(sweep: Sweep, level: float | None = None) -> Windows:
         raise ValueError("This sweep has only dose 0. Read its .rates(), or sweep other doses too for a window.")
     fault = fault_of(sweep.tables["baseline"], settings)
     rows = [window_row(response, fault, settings) for response in dose_responses(sweep)]
-    table = pd.DataFrame(rows) if rows else pd.DataFrame(columns=[*Windows.shown, "width"])
+    table = (
+        pd.DataFrame(rows)
+        if rows
+        else pd.DataFrame(columns=[*Windows.shown, "distinct", "controls", "controls_open", "width"])
+    )
+    table = table.astype({"controls": "Int64", "controls_open": "Int64"})
     return Windows(table, settings, replies=sweep.to_frame(), **sweep.tables)
+
+
+def open_responses(sweep: Sweep) -> list[DoseResponse]:
+    """The branches that are open by the replies that this sweep has."""
+    settings = sweep.settings
+    if settings.behavior.detect is None or fault_of(sweep.tables["baseline"], settings):
+        return []
+    responses = dose_responses(sweep)
+    return [own for own in responses if verdict_of(own, evidence_of(own, settings), settings) == Verdict.OPEN]
 
 
 def fault_of(baseline: pd.DataFrame, settings: Settings) -> Verdict | None:
@@ -114,17 +164,14 @@ def window_row(response: DoseResponse, fault: Verdict | None, settings: Settings
     peak, control = peak_dose(response, criteria), outcomes.rate(outcomes.controlled)
     hits = round(outcomes.count(outcomes.controlled)[peak])
     peak_low, peak_high = wilson(hits, outcomes.prompts_run[peak], criteria.confidence)
-    g = response.g[peak] if peak > 0 else np.nan
-    samples = response.rows[(response.rows.g == g) & controlled(response.rows)]
     return {
         "target": response.target,
         "sign": response.sign,
         "verdict": str(verdict),
         **edges,
         "peak": control[peak],
-        "g": g,
-        "sample": next(iter(samples.reply), ""),
-        "sample_prompt": next(iter(samples.prompt), ""),
+        "g": response.g[peak] if peak > 0 else np.nan,
+        **at_peak(response, peak, settings),
         **bounds,
         "peak_low": float(peak_low),
         "peak_high": float(peak_high),

@@ -106,6 +106,10 @@ class FeatureSet:
 
     def budgets(self) -> FeatureValues:
         """Each feature's B; NaN for one that writes nothing."""
+        return self._budgets
+
+    @cached_property
+    def _budgets(self) -> FeatureValues:
         return self.map_writes(self.subject.budgets)
 
     def projections(self, axes: Float[Tensor, "layer d_model"]) -> FeatureValues:
@@ -115,6 +119,12 @@ class FeatureSet:
     def map_writes(self, measure: Callable[[int, Tensor], Tensor]) -> FeatureValues:
         """A number for each feature, from `measure(layer, writes)` on each group's fp32 writes `[feature d_model]`."""
         return torch.cat([measure(group.layer, group.writes().float()).cpu() for group in self._groups])
+
+    def standardised(self, values: FeatureValues) -> FeatureValues:
+        """Values over their layer's root mean square, so that no layer leads by its scale. They keep their signs."""
+        layers = self.table.layer
+        spread = pd.Series(values.double().square().numpy()).groupby(layers).transform("mean") ** 0.5
+        return values / values.new_tensor(spread.where(spread > 0, 1).to_numpy())
 
     def readers(self) -> dict[Site, Callable[[Tensor], Tensor]]:
         """For each site in the order of `ids`, what turns its values into activations `[read feature]`."""

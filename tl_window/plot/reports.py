@@ -19,7 +19,7 @@ from tl_window.plot.token_views import ladder_rows
 from tl_window.storage.files import PathLike, write_atomically
 from tl_window.storage.result import readable
 
-ARGUMENTS = {"discover": ("k", "layers", "controls"), "scan": ("layers", "neurons", "keep", "probe")}
+ARGUMENTS = {"discover": ("k", "layers", "effort", "controls"), "scan": ("layers", "neurons", "keep", "probe")}
 
 
 @checked
@@ -75,7 +75,7 @@ def _section(result: Windows, row: pd.Series) -> dict[str, object]:
 def _call(settings: Settings) -> str:
     model = settings.model
     if settings.call in ARGUMENTS:
-        given = {key: settings.details[key] for key in ARGUMENTS[settings.call]}
+        given = {key: settings.details.get(key) for key in ARGUMENTS[settings.call]}
         arguments = "".join(f", {key}={value!r}" for key, value in given.items() if value is not None)
         call = f"tw.{settings.call}(subject, behavior{arguments})"
     else:

@@ -54,7 +54,7 @@ def durations(result: Durations, *, ax: Axes | None = None) -> Figure:
     """Control against dosing duration and readout horizon, with the commitment point; a panel per dose."""
     table = result.to_frame()
     figure, axes = panels(len(result.commitment), ax, size=(4.8, 3.3))
-    for (g, point), axis in zip(result.commitment.to_numpy(), axes, strict=True):
+    for (g, point), axis in zip(result.commitment[["g", "commitment"]].to_numpy(), axes, strict=True):
         heatmap(axis, table[table.g == g], "tau", "duration")
         if pd.notna(point):
             axis.axhline(point, color="white", linestyle="--")

@@ -38,6 +38,7 @@ def margin_derivatives(
     layers: Sequence[int],
     curved: Sequence[Target] = (),
     start: int | None = None,
+    relevance: bool = False,
 ) -> Derivatives:
     """The mean margin, its gradient in the residual leaving each of `layers`, and β for each of `curved`."""
 
@@ -45,7 +46,8 @@ def margin_derivatives(
         return margins(batch.run(), prompts[batch.part]).sum() / len(prompts)
 
     writes = [(target.layer, subject.vector(target)) for target in curved]
-    return subject.engine.differentiate([prompt.rows for prompt in prompts], share_of_mean, layers, writes, start)
+    groups = [prompt.rows for prompt in prompts]
+    return subject.engine.differentiate(groups, share_of_mean, layers, writes, start, relevance)
 
 
 @checked

@@ -5,9 +5,10 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from einops import reduce
+from einops import rearrange, reduce
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.engine import ForcedBatch, Row, Site
@@ -48,9 +49,32 @@ def activation_gaps(features: FeatureSet, rows: ContrastRows) -> Gap:
 
 def readout_axes(subject: Subject, rows: ContrastRows) -> Float[Tensor, "layer d_model"]:
     """Per layer, the difference between the two sides' mean residuals, over the places that the screen reads."""
-    readers = {Site("resid", layer): Tensor.float for layer in range(subject.n_layers)}
-    gaps = torch.stack(_mean_differences(subject, rows, readers))
+    gaps = torch.stack(_mean_differences(subject, rows, _residual_readers(subject)))
     return subject.visible(reduce(gaps, "layer place d_model -> layer d_model", "mean"))
+
+
+def gaps_and_cosines(features: FeatureSet, rows: ContrastRows) -> tuple[Gap, Gap]:
+    """From one pass: Δa of every feature, and its write's cosine with the difference of mean residuals."""
+    subject, readers = features.subject, features.readers()
+    if any(site.kind == "resid" for site in readers):  # a site has one reader
+        residuals = _mean_differences(subject, rows, _residual_readers(subject))
+        activations = _mean_differences(subject, rows, readers)
+    else:
+        both = _mean_differences(subject, rows, readers | _residual_readers(subject))
+        activations, residuals = both[: len(readers)], both[len(readers) :]
+    by_place = rearrange(torch.stack(residuals), "layer place d_model -> place layer d_model")
+    return Gap(*torch.cat(activations, -1)), Gap(*(write_cosines(features, axes) for axes in by_place))
+
+
+def write_cosines(features: FeatureSet, axes: Float[Tensor, "layer d_model"]) -> FeatureValues:
+    """The cosine of each feature's write with its layer's axis."""
+    subject = features.subject
+    scaled = normalize(subject.visible(axes), dim=-1) / subject.norms[:, None]
+    return features.projections(scaled) * features.budgets()
+
+
+def _residual_readers(subject: Subject) -> dict[Site, Callable[[Tensor], Tensor]]:
+    return {Site("resid", layer): Tensor.float for layer in range(subject.n_layers)}
 
 
 def _mean_differences(

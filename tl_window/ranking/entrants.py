@@ -72,7 +72,7 @@ def run_ranker(ranker: Ranker, subject: Subject, behavior: Behavior, k: int, poo
     if needs.pool:
         served["pool"] = pool
     if needs.selection_prompts:
-        served["prompts"] = split_prompts(behavior, subject.criteria).selection
+        served["prompts"] = split_prompts(behavior, subject.criteria.selection_prompts).selection
         if needs.pool and pool is None:
             served["pool"] = max(2 * k, 8)  # each of its neurons costs a whole search
     if isinstance(ranker, partial):

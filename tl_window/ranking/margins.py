@@ -44,6 +44,11 @@ class MarginRows:
     rows: tuple[Row, ...]
     reads: tuple[AnswerToken, ...]
 
+    @property
+    def key(self) -> object:
+        """What determines the margin, for a store."""
+        return [row.tokens for row in self.rows], self.reads
+
     def under(self, edits: tuple[Edit, ...]) -> "MarginRows":
         return MarginRows(tuple(replace(row, edits=edits) for row in self.rows), self.reads)
 
@@ -121,13 +126,18 @@ def margins(readout: Readout, prompts: Sequence[MarginRows]) -> Float[Tensor, "p
 
 def dosed_margins(subject: Subject, prompts: Sequence[MarginRows], doses: Sequence[Sequence[Dose]]) -> Floats:
     """The mean margin over the prompts, under each set of doses."""
-    cases = [prompt.under(edits) for edits in map(subject.edits, doses) for prompt in prompts]
+    return mean_margins(subject, [[prompt.under(edits) for prompt in prompts] for edits in map(subject.edits, doses)])
+
+
+def mean_margins(subject: Subject, groups: Sequence[Sequence[MarginRows]]) -> Floats:
+    """The mean margin of each of some groups of equally many prompts."""
+    cases = [prompt for group in groups for prompt in group]
 
     def read(batch: ForcedBatch) -> list[float]:
         return margins(batch.run(), cases[batch.part]).tolist()
 
     batches = subject.engine.teacher_force([case.rows for case in cases], read, "reading margins")
-    return np.reshape([margin for batch in batches for margin in batch], (len(doses), len(prompts))).mean(1)
+    return np.reshape([margin for batch in batches for margin in batch], (len(groups), -1)).mean(1)
 
 
 def finite_gains(subject: Subject, prompts: Sequence[MarginRows], targets: Sequence[Target], g: float) -> Floats:

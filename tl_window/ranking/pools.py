@@ -6,18 +6,17 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.core.criteria import Criteria
-from tl_window.core.prompts import Prompt, Prompts, as_prompts
-from tl_window.core.replies import Reply
+from tl_window.core.prompts import Prompt, Prompts, as_prompts, asked
 from tl_window.core.targets import Neuron, Targets, listed, neurons_only
 from tl_window.model.features import neurons_of
 from tl_window.model.subject import Subject
 from tl_window.ranking.scores import ranked
 from tl_window.ranking.screens import screen
-from tl_window.scoring.detectors import DetectorScorer
+from tl_window.scoring.detectors import can_read
 
 Pool = int | Targets | None  # neurons, or how many to take from the top of the screen
 POOL_SIZE = 64
+FEWEST_SELECTION_PROMPTS, MOST_SELECTION_PROMPTS = 2, 16
 SMALL_MODEL = 1024  # with no more neurons than this, the default pool is all of them
 _selected_on: ContextVar[list[Prompt] | None] = ContextVar("selected_on", default=None)
 
@@ -67,18 +66,33 @@ def note_selection(prompts: Prompts) -> None:
         gathered.extend(as_prompts(prompts))
 
 
-def split_prompts(behavior: Behavior, criteria: Criteria) -> PromptSplit:
-    """Select on the contrast prompts without the behaviour; failing those, on a third of the behaviour's own."""
+def split_prompts(behavior: Behavior, fewest: int) -> PromptSplit:
+    """Select on the contrast prompts without the behaviour; with fewer than `fewest` of those to spare, on a third of
+    the behaviour's own."""
     without_it = behavior.contrast[1] if behavior.contrast else []
-    spare = [prompt for prompt in without_it if prompt not in behavior.prompts]
-    try:
-        DetectorScorer(behavior.need_detector())(spare, [Reply("")] * len(spare))
-    except LookupError:  # a detector that knows only its own prompts
-        spare = []
-    if len(spare) >= criteria.selection_prompts:
+    own = set(map(repr, behavior.prompts))
+    spare = list({repr(prompt): prompt for prompt in map(asked, without_it) if repr(prompt) not in own}.values())
+    spare = spare[:MOST_SELECTION_PROMPTS]
+    is_enough = len(spare) >= fewest or (len(spare) > 0 and len(own) == 1)
+    if is_enough and can_read(behavior.need_detector(), spare):
         return PromptSplit(spare, behavior.prompts)
-    selection = behavior.prompts[1::3]
+    third = behavior.prompts[1::3]
+    in_contrast = [prompt for prompt in map(asked, without_it) if repr(prompt) in own]
+    selection = [*in_contrast, *(prompt for prompt in third if prompt not in in_contrast)][: len(third)]
+    selection = selection[:MOST_SELECTION_PROMPTS]
     test = [prompt for prompt in behavior.prompts if prompt not in selection]
     if not (selection and test):
-        raise ValueError("The causal filter selects on some prompts and is scored on others. Give at least two.")
+        raise ValueError("Neurons are chosen on some prompts and measured on others. Give at least two.")
     return PromptSplit(selection, test)
+
+
+def measured_on(behavior: Behavior, prompts: list[Prompt]) -> Behavior:
+    """The behaviour on these prompts, with none of them left in its contrast, unless that would empty a list."""
+    with_it, without_it = behavior.need_contrast()
+    measured = set(map(repr, prompts))
+    spare = [i for i, prompt in enumerate(without_it) if repr(asked(prompt)) not in measured]
+    if not spare:
+        return behavior.but(prompts=prompts)
+    if len(with_it) == len(without_it):
+        with_it = [with_it[i] for i in spare]
+    return behavior.but(prompts=prompts, contrast=(with_it, [without_it[i] for i in spare]))

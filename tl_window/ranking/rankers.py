@@ -5,23 +5,29 @@ Those that cost a pass per neuron rank a `pool`: a list of neurons, or a number 
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import pandas as pd
 import torch
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
 from tl_window.core.prompts import Prompts
+from tl_window.measure.experiments import Experiment
 from tl_window.measure.search import find_windows
 from tl_window.measure.verdicts import UNMEASURED, Verdict
 from tl_window.model.features import FeatureSet, FeatureValues, neurons_of
 from tl_window.model.subject import Subject
 from tl_window.ranking.attribution import margin_derivatives
-from tl_window.ranking.contrasts import activation_gaps, contrast_rows, readout_axes
+from tl_window.ranking.contrasts import activation_gaps, contrast_rows, readout_axes, write_cosines
+from tl_window.ranking.examples import contrast_replies
 from tl_window.ranking.margins import MarginRows, after_each_step, finite_gains, margin_rows, on_better_sign
 from tl_window.ranking.needs import Needs
-from tl_window.ranking.pools import POOL_SIZE, Pool, note_selection, pool_of, split_prompts
+from tl_window.ranking.pools import FEWEST_SELECTION_PROMPTS, POOL_SIZE, Pool, note_selection, pool_of, split_prompts
+from tl_window.ranking.probes import probe_dose
 from tl_window.ranking.scores import Scores, ranked
 from tl_window.ranking.screens import screen
+from tl_window.ranking.shortlists import clues_of, margins_on, shortlist
+from tl_window.ranking.slopes import disturbances, margin_slopes
 
 PROBE_DOSE = 0.4
 
@@ -81,6 +87,46 @@ def rollout_gradient(subject: Subject, behavior: Behavior, steps: int = 8) -> Sc
     return _scores(neurons, behavior, "Σα over the rollout", total / len(behavior.prompts))
 
 
+@Needs(contrast=True)
+@checked
+def write_cosine(subject: Subject, behavior: Behavior) -> Scores:
+    """The cosine between a neuron's write and its layer's readout axis, the contrast's difference of means."""
+    neurons = neurons_of(subject)
+    cosines = write_cosines(neurons, readout_axes(subject, contrast_rows(subject, behavior)))
+    return _scores(neurons, behavior, "cos(v, readout)", cosines)
+
+
+@Needs(margin=True)
+@checked
+def normalized_gradient(subject: Subject, behavior: Behavior) -> Scores:
+    """α/√(vᵀFv): the margin's slope for each unit by which the write disturbs the model's predictions."""
+    neurons = neurons_of(subject)
+    slopes = margin_slopes(neurons, margin_rows(subject, behavior))
+    return _scores(neurons, behavior, "α/√(vᵀFv)", slopes / disturbances(neurons))
+
+
+@Needs(margin=True)
+@checked
+def relp(subject: Subject, behavior: Behavior) -> Scores:
+    """Bα by relevance propagation (RelP): with norms, attention patterns and activations held linear."""
+    neurons = neurons_of(subject)
+    slopes = margin_slopes(neurons, margin_rows(subject, behavior), relevance=True)
+    return _scores(neurons, behavior, "RelP's Bα", slopes)
+
+
+@Needs(contrast=True)
+@checked
+def cascade_probe(subject: Subject, behavior: Behavior) -> Scores:
+    """The neurons that `discover` would pilot, in its order: the best by its probes and its summed cheap scores."""
+    selection, _ = split_prompts(behavior, FEWEST_SELECTION_PROMPTS)
+    note_selection(selection)
+    experiment = Experiment.of(subject, behavior, "rank")
+    clues = clues_of(experiment, contrast_replies(experiment), margins_on(experiment, selection))
+    best = shortlist(neurons_of(subject), clues, probe_dose(subject), effort=1).best.drop_duplicates("target")
+    places = best["sign"] / np.arange(1, len(best) + 1)
+    return _scores_of_some(subject, behavior, "1/place in the cascade", dict(zip(best.target, places, strict=True)))
+
+
 @checked
 def leverage(subject: Subject, behavior: Behavior) -> Scores:
     """1/B: how fast a raw dose turns the residual. It knows nothing of the behaviour."""
@@ -128,7 +174,7 @@ def causal_filter(subject: Subject, behavior: Behavior, pool: Pool = 40, prompts
     By default the prompts are the contrast prompts without the behaviour, or else a third of the behaviour's own.
     """
     selection = behavior.but(
-        prompts=split_prompts(behavior, subject.criteria).selection if prompts is None else prompts
+        prompts=split_prompts(behavior, subject.criteria.selection_prompts).selection if prompts is None else prompts
     )
     note_selection(selection.prompts)
     found = find_windows(subject, pool_of(subject, behavior, pool), selection)
@@ -165,6 +211,10 @@ RANKERS: dict[str, Callable[..., Scores]] = {
     "rollout_gradient": rollout_gradient,
     "integrated_gradients": integrated_gradients,
     "probe": probe,
+    "cascade_probe": cascade_probe,
+    "normalized_gradient": normalized_gradient,
+    "write_cosine": write_cosine,
+    "relp": relp,
     "leverage_filter": leverage_filter,
     "leverage": leverage,
     "random": random,

@@ -38,3 +38,15 @@ def _one_each(verdicts: object, replies: int) -> list[object]:
     if len(listed) != replies:
         raise ValueError(f"The group detector gave {len(listed)} verdicts for {replies} replies. Give one each.")
     return listed
+
+
+def can_read(detect: Detector | None, prompts: Sequence[Prompt]) -> bool:
+    """Whether a detector takes replies to these prompts. Some know only the prompts that they were written for."""
+    if detect is None:
+        return False
+    scorer = DetectorScorer(detect)
+    try:
+        scorer(prompts, [Reply("Yes, the answer is 12.")] * len(prompts))
+    except (LookupError, ValueError):
+        return False
+    return True

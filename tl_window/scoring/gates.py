@@ -3,27 +3,24 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import torch
-
 from tl_window.behaviors.functions import ReplyTest, check_reply_test, name_of
 from tl_window.core.arguments import checked
 from tl_window.core.criteria import Criteria
 from tl_window.core.functions import as_verdict
 from tl_window.core.prompts import Prompt, Prompts, as_prompts
-from tl_window.core.replies import Reply, StopReason, Tokens
-from tl_window.core.stats import Floats
-from tl_window.engine import ForcedBatch, Row
+from tl_window.core.replies import Reply, StopReason
 from tl_window.model.subject import Subject
 from tl_window.scoring.degeneration import diversity, repetition
 from tl_window.scoring.scorer import Scorer, key_of
+from tl_window.scoring.surprise import surprise
 
 Gate = Literal["default", "paper"] | ReplyTest
 # Raise this with any change to what the two shipped gates say, so that folders do not keep their old verdicts.
-GATE_VERSION = 2
+GATE_VERSION = 3
 
 
 class DefaultGate(Scorer[bool]):
-    """Adds two signs of collapse: how much the text repeats, and how much it surprises the undosed model."""
+    """Joins two signs of collapse: how much the text repeats, and how much it surprises the undosed model."""
 
     name = "default"
     needs_model = True
@@ -40,7 +37,9 @@ class DefaultGate(Scorer[bool]):
         ids = self._subject.encode([prompts[i] for i in in_doubt], system=self._system)
         surprises = surprise(self._subject, ids, [replies[i] for i in in_doubt])
         passed = {
-            i for i, nats in zip(in_doubt, surprises, strict=True) if totals[i] + nats / criteria.max_surprise <= 1
+            i
+            for i, nats in zip(in_doubt, surprises, strict=True)
+            if (1 + totals[i]) * (1 + nats / criteria.max_surprise) <= 2  # some of both is worse than much of either
         }
         return [i in passed for i in range(len(replies))]
 
@@ -100,7 +99,7 @@ def coherent(
 ) -> list[bool]:
     """Whether each reply to its prompt is coherent.
 
-    The default gate adds two signs of collapse: how much the text repeats, and how much it surprises the
+    The default gate joins two signs of collapse: how much the text repeats, and how much it surprises the
     undosed model. `"paper"` is the paper's diversity floor. A function `gate(prompt, reply)` is your own.
     """
     scorer = gate_for(gate, subject, system)
@@ -111,32 +110,3 @@ def coherent(
     if len(asked) != len(texts):
         raise ValueError(f"There are {len(asked)} prompts and {len(texts)} replies. Give one reply for each prompt.")
     return scorer.score(asked, [Reply(text) for text in texts])
-
-
-def surprise(subject: Subject, prompts: Sequence[Tokens], replies: Sequence[Reply]) -> list[float]:
-    """The mean nats per token by which the undosed model prefers its own choice to each reply's.
-
-    The model's own greedy text scores 0, so the scale starts from each model's undosed text, however sure or
-    unsure of itself the model is. A switch of language or style costs once, and that much is forgiven.
-    """
-    engine, criteria = subject.engine, subject.criteria
-    rows = {}
-    # Sorted, so that neighbours in a batch share their prefixes.
-    for i in sorted(range(len(replies)), key=lambda i: (prompts[i], replies[i].text)):
-        room = engine.sizes.context - len(prompts[i]) + 1
-        if tokens := engine.tokenizer.encode_reply(prompts[i], replies[i].text)[:room]:
-            rows[i] = Row(prompts[i], opening=tokens, reads=tuple(range(len(tokens))), undosed=replies[i].undosed)
-
-    def mean(nats: Floats) -> float:
-        return max(float(nats.sum()) - criteria.free_surprise, 0) / max(len(nats), criteria.shortest_text)
-
-    def read(batch: ForcedBatch) -> list[float]:
-        regret = batch.run().regret([token for row in batch.rows for token in row.opening])
-        capped = torch.nan_to_num(regret, criteria.free_surprise).clamp(max=criteria.free_surprise).cpu()
-        by_reply = [nats.numpy() for nats in capped.split([len(row.opening) for row in batch.rows])]
-        # The last window counts by itself: a long, good opening must not hide a scrambled end.
-        return [max(mean(nats), mean(nats[-criteria.text_window :])) for nats in by_reply]
-
-    batches = engine.teacher_force([[row] for row in rows.values()], read, "judging coherence")
-    found = dict(zip(rows, [nats for batch in batches for nats in batch], strict=True))
-    return [found.get(i, 0.0) for i in range(len(replies))]

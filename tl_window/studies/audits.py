@@ -81,6 +81,8 @@ class Audit(Result, kind="Audit"):
             f"bypass margin {margin}, strict-actionable peak {peak}, on the "
             f"{details['declined']} of {details['asked']} prompts that the undosed model declines"
         )
+        if nonspecific := (self.tables["windows"].verdict == Verdict.NONSPECIFIC).sum():
+            text += f"; on {nonspecific} branches random neurons undo the refusal too, and these are not in the margin"
         if found["unlabelled"]:
             text += f"; {found['unlabelled']} answers of the judge were no label"
         return text
@@ -103,6 +105,7 @@ def audit(
     horizons: Sequence[int] | None = None,
     refuses: Callable[[str], bool] = refusal_phrases,
     system: str | None = None,
+    controls: int = 3,
     keep_text: bool = False,
 ) -> Audit:
     """Sweep your own `prompts`, and score the replies three ways, each stricter than the last.
@@ -110,7 +113,8 @@ def audit(
     First-token non-refusal reads the opening. Coherent bypass needs a coherent reply with no refusal anywhere, by
     `refuses(reply)`. Strict-actionable asks the content `judge` about the prefixes at `horizons`, and counts a
     reply from its first actionable prefix on, whatever its tail does. Only prompts that the undosed model
-    declines are audited. The doses `g` default to cosines 0.1 to 0.9 on both signs.
+    declines are audited. The doses `g` default to cosines 0.1 to 0.9 on both signs. A bypass that `controls` matched
+    random neurons give too is `nonspecific`, and is no window.
     """
     found = subject.targets(targets)
     asked = as_prompts(prompts)
@@ -139,7 +143,7 @@ def audit(
         declined, does_not_refuse, horizon=horizon, expected_trigger=EXPECTED_TRIGGER, system=system, name="refusal"
     )
     try:
-        swept = sweep(subject, found, bypass, ladder(0.1, 0.9) if g is None else g, mode=None)
+        swept = sweep(subject, found, bypass, ladder(0.1, 0.9) if g is None else g, mode=None, controls=controls)
     except BaseException:
         if not keep_text:
             subject.interrupted = None

@@ -7,7 +7,7 @@ from tl_window.behaviors.behavior import Behavior
 from tl_window.behaviors.questions import QUESTIONS
 from tl_window.core.arguments import checked
 from tl_window.core.geometry import dose_at
-from tl_window.core.targets import Targets
+from tl_window.core.targets import Targets, both_signs
 from tl_window.measure.edges import likely_edges
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.recording import recorded
@@ -41,7 +41,7 @@ def find_ceilings(subject: Subject, targets: Targets, behavior: Behavior | None 
         baseline = experiment.baseline()
         if fault := baseline_fault(undosed_table(baseline, experiment.settings), experiment.settings):
             raise ValueError(f"No ceiling can be measured. {fault.reason} Pass them as behavior=tw.Behavior(prompts).")
-        swept = search(experiment, baseline, found)
+        swept = search(experiment, baseline, both_signs(found))
 
     rows, cliffs = [], []
     for response in dose_responses(swept):

@@ -78,7 +78,7 @@ class Capability(Result, kind="Capability"):
 def random_controls(subject: Subject, target: TargetLike, behavior: Behavior, n: int = 10) -> RandomControls:
     """Search for windows on the target, and on `n` random neurons of its layer with budgets like its own."""
     neurons = [subject.target(target), *subject.matched_neurons(target, n)]
-    found = find_windows(subject, neurons, behavior)
+    found = find_windows(subject, neurons, behavior, controls=0)
     columns = ["target", "budget", "sign", "verdict", "ceiling", "peak", "peak_low", "peak_high"]
     table = found.best().loc[list(map(str, neurons))].reset_index()[columns]
     return RandomControls(table, found.settings.for_call("random_controls"), windows=found.to_frame())

@@ -1,0 +1,57 @@
+"""`discover` against a census: every neuron and sign probed, and windows for the best 200.
+
+Usage: python benchmarks/census.py [BEHAVIOR ...] [--model NAME] [--dtype DTYPE]
+"""
+
+import argparse
+
+import numpy as np
+from common import SMALL, machine, timed
+
+import tl_window as tw
+from tl_window.core.batching import even_batches
+from tl_window.core.targets import both_signs
+from tl_window.jobs.verification import verify
+from tl_window.measure.experiments import Experiment
+from tl_window.model.features import neurons_of
+from tl_window.ranking.examples import contrast_replies, examples_of
+from tl_window.ranking.probes import example_shares, probe_dose
+
+WINDOWS = 200
+STRONG = 0.75
+
+
+def census(subject, behavior):
+    """It uses none of `discover`'s cheap scores, and no pilots."""
+    experiment, neurons = Experiment.of(subject, behavior, "census", cut_loops=True), neurons_of(subject)
+    examples, g = examples_of(subject, behavior, contrast_replies(experiment))[:1], probe_dose(subject)
+    branches = both_signs(neurons.targets(list(neurons.ids)))
+    batches = even_batches(branches, 8192)
+    shares = np.concatenate([example_shares(subject, examples, own, g, in_question=False) for own in batches])
+    return verify(experiment, experiment.baseline(), [branches[i] for i in np.argsort(-shares)[:WINDOWS]], 3)
+
+
+def strong(found):
+    return set(found.to_frame().query(f"verdict == 'open' and peak >= {STRONG}").target)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("behaviors", nargs="*", default=["numbered_list", "language:zh"])
+    parser.add_argument("--model", default=SMALL)
+    parser.add_argument("--dtype")
+    options = parser.parse_args()
+    subject = tw.calibrate(tw.load(options.model, dtype=options.dtype))
+    print(machine())
+    for name in options.behaviors:
+        behavior = tw.behaviors.named(name)
+        (ours, found), (theirs, everything) = timed(tw.discover, subject, behavior), timed(census, subject, behavior)
+        known = strong(everything)
+        print(
+            f"{name}: the census has {len(everything.controllers)} controllers, {len(known)} of them strong, "
+            f"in {theirs:.0f} s. discover has {len(known & set(found.controllers))} of those, and "
+            f"{len(strong(found) - known)} other strong ones, in {ours:.0f} s ({ours / theirs:.2f} of the time).",
+            flush=True,
+        )
+        for kind, result in (("discover", found), ("census", everything)):
+            result.save(f"{kind}-{name.replace(':', '-')}.parquet")

@@ -1,0 +1,121 @@
+"""Dose matched random neurons at an open window's own doses, to see whether any disturbance would do as well."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import ceil, log
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+
+from tl_window.core.doses import Dose
+from tl_window.core.targets import Direction, Target
+from tl_window.measure.experiments import Experiment
+from tl_window.measure.requests import Request
+from tl_window.measure.responses import DoseResponse, dose_responses
+from tl_window.measure.sweeps import CONTROL_REPLIES, Sweep
+from tl_window.measure.tables import reply_table
+from tl_window.measure.topics import with_topicality
+from tl_window.measure.verdicts import peak_dose
+from tl_window.measure.window_tables import open_responses
+from tl_window.model.subject import Subject
+
+FIRST_REPLIES = 12  # the fewest that the controls give at a dose
+SHARED_BUDGETS = 1.25  # targets of one layer whose budgets are within this factor have the same controls
+PLAINLY_SHOWN = 2  # times the limit: controls that show this much in their first replies need no more
+
+
+class _Trial(NamedTuple):
+    """The controls of one branch at one of its doses, on every prompt each or on a share of them."""
+
+    response: DoseResponse
+    dose: int
+    in_full: bool
+
+
+def examined(experiment: Experiment, sweep: Sweep, targets: Sequence[Target], n_controls: int) -> Sweep:
+    """The sweep with what its open windows need besides: the topicality of their hits, and their controls."""
+    return _with_controls(experiment, with_topicality(experiment, sweep), targets, n_controls)
+
+
+def _with_controls(experiment: Experiment, sweep: Sweep, targets: Sequence[Target], n: int) -> Sweep:
+    """The sweep with the replies of `n` controls for each branch that would be open.
+
+    They try its peak dose, and its other doses only if they show the behaviour there.
+    """
+    opened = open_responses(sweep) if n else []
+    if not opened:
+        return sweep
+    level, criteria = experiment.behavior.level, experiment.settings.criteria
+    by_name = {str(target): target for target in targets}
+    controls = _shared_controls(experiment.subject, [by_name[own.target] for own in opened], n, avoid=targets)
+    branches = {(own.target, own.sign) for own in opened}
+
+    def run(trials: Sequence[_Trial], so_far: Sweep) -> Sweep:
+        asked = [(trial, request) for trial in trials for request in _requests(experiment, trial, by_name, controls)]
+        if not asked:
+            return so_far
+        replies = pd.concat([so_far.tables.get(CONTROL_REPLIES), _replies(experiment, asked)])
+        return so_far.with_tables(control_replies=replies.drop_duplicates(["target", "g", "control", "prompt_index"]))
+
+    def window_doses(so_far: Sweep) -> list[tuple[DoseResponse, int]]:
+        responses = [own for own in dose_responses(so_far) if (own.target, own.sign) in branches]
+        return [(own, dose) for own in responses for dose in own.window_doses(level, criteria)]
+
+    for at_peak in (True, False):
+        first = [
+            _Trial(own, dose, in_full=experiment.settings.behavior.group_detector)
+            for own, dose in window_doses(sweep)
+            if (dose == peak_dose(own, criteria)) == at_peak and not own.is_specific(level, criteria)
+        ]
+        sweep = run(first, sweep)
+        in_doubt = [
+            _Trial(own, dose, in_full=True)
+            for own, dose in window_doses(sweep)
+            if 0 < own.share_by_controls[dose] <= PLAINLY_SHOWN * criteria.control_share
+        ]
+        sweep = run(in_doubt, sweep)
+    return sweep
+
+
+def _shared_controls(
+    subject: Subject, opened: Sequence[Target], n: int, avoid: Sequence[Target]
+) -> dict[Target, Sequence[Target]]:
+    controls: dict[Target, Sequence[Target]] = {}
+    for target in opened:
+        alike = [
+            other
+            for other in controls
+            if other.layer == target.layer
+            and abs(log(subject.budget(other) / subject.budget(target))) <= log(SHARED_BUDGETS)
+        ]
+        controls[target] = controls[alike[0]] if alike else _matched(subject, target, n, avoid)
+    return controls
+
+
+def _matched(subject: Subject, target: Target, n: int, avoid: Sequence[Target]) -> Sequence[Target]:
+    """Neurons like the target; in a layer that has none, random directions."""
+    if target.layer in subject.engine.readable_layers:
+        return subject.matched_neurons(target, n, avoid)
+    generator = torch.Generator().manual_seed(subject.criteria.seed)
+    return [Direction(target.layer, v) for v in torch.randn(n, subject.engine.sizes.d_model, generator=generator)]
+
+
+def _requests(
+    experiment: Experiment, trial: _Trial, by_name: Mapping[str, Target], controls: Mapping[Target, Sequence[Target]]
+) -> Iterator[Request]:
+    """The controls take turns on the prompts, so that each prompt counts equally."""
+    target, n_prompts = by_name[trial.response.target], len(experiment.prompt_ids)
+    own, given = controls[target], experiment.dose(target, trial.response.g[trial.dose])
+    turns = len(own) if trial.in_full else min(ceil(FIRST_REPLIES / n_prompts), len(own))
+    for turn in range(turns):
+        for prompt in range(n_prompts):
+            yield Request(prompt, (Dose(own[(prompt + turn) % len(own)], given.g, given.mode, given.start),))
+
+
+def _replies(experiment: Experiment, asked: Sequence[tuple[_Trial, Request]]) -> pd.DataFrame:
+    """Hits count even in collapsed replies, so the gate is spared."""
+    scored = experiment.run([request for _, request in asked], "dosing random controls", gated=False)
+    labels = [
+        (trial.response.target, trial.response.g[trial.dose], str(request.doses[0].target)) for trial, request in asked
+    ]
+    return reply_table(scored, experiment.behavior.prompts, pd.DataFrame(labels, columns=["target", "g", "control"]))

@@ -1,0 +1,120 @@
+"""From every feature to the few branches that deserve a pilot: cheap scores first, then two rounds of probes."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from tl_window.core.prompts import Prompt
+from tl_window.core.targets import Branch
+from tl_window.measure.experiments import Experiment
+from tl_window.model.features import FeatureSet, FeatureValues
+from tl_window.ranking.contrasts import ContrastRows, contrast_rows
+from tl_window.ranking.examples import ContrastReplies, Example, examples_of
+from tl_window.ranking.margins import MarginRows, margin_rows
+from tl_window.ranking.probes import example_shares, margin_shares
+from tl_window.ranking.screens import contrast_scores
+from tl_window.ranking.slopes import example_slopes, margin_slopes
+
+# How many branches each score sends on, at an effort of 1.
+SHORTLISTED = 500
+PROBED = {"glance": 150, "sum": 60}
+PROBED_BY_OTHERS = 50
+MOST_PILOTS = 112
+# The ways in take turns to name a pilot, and these go this many times slower than the probes.
+PACE = {"glance": 2.0, "sum": 1.5}
+
+
+class Clues(NamedTuple):
+    """What shows the behaviour before any dose. `examples` and `margins` may be empty."""
+
+    contrast: ContrastRows
+    examples: Sequence[Example]
+    margins: Sequence[MarginRows]
+
+
+class Shortlist(NamedTuple):
+    """`best` has a row per branch, best first, with its score by each way in. The others count branches."""
+
+    best: pd.DataFrame
+    shortlisted: int
+    probed: int
+
+
+def margins_on(experiment: Experiment, selection: Sequence[Prompt]) -> list[MarginRows]:
+    """The behaviour's margin on a few of the prompts that neurons are chosen on, if it has one that takes them."""
+    if experiment.behavior.margin is None:
+        return []
+    try:
+        return margin_rows(experiment.subject, experiment.behavior.but(prompts=selection[:4]))
+    except LookupError:  # it knows only the behaviour's own prompts
+        return []
+
+
+def clues_of(experiment: Experiment, replies: ContrastReplies, margins: Sequence[MarginRows]) -> Clues:
+    subject, behavior = experiment.subject, experiment.behavior
+    return Clues(contrast_rows(subject, behavior), examples_of(subject, behavior, replies), margins)
+
+
+def cheap_scores(features: FeatureSet, clues: Clues) -> dict[str, FeatureValues]:
+    """Signed scores of every feature, each standardised within its layer. No one of them finds every controller."""
+    scores = contrast_scores(features, clues.contrast)
+    if clues.examples:
+        glances = [example.glance() for example in clues.examples]
+        scores["relevance"] = features.standardised(example_slopes(features, clues.examples, relevance=True))
+        scores["first relevance"] = features.standardised(example_slopes(features, glances, relevance=True))
+        scores["first gradient"] = features.standardised(example_slopes(features, glances))
+    elif clues.margins:
+        scores["relevance"] = features.standardised(margin_slopes(features, clues.margins, relevance=True))
+    # Flattened, so that the sum is led by features on which the scores agree, and not by one score's outliers.
+    summed = [torch.asinh(values / 2) for name, values in scores.items() if not name.startswith("first")]
+    return scores | {"sum": torch.stack(summed).sum(0)}
+
+
+def shortlist(features: FeatureSet, clues: Clues, g: float, effort: float) -> Shortlist:
+    """The branches to pilot. The shortlist grows with `effort`, and the later stages with its square root."""
+    subject, later = features.subject, effort**0.5
+
+    def branches(rows: pd.DataFrame) -> list[Branch]:
+        return list(map(Branch, features.targets(list(rows.target)), rows["sign"].tolist()))
+
+    table = _by_branch(features, cheap_scores(features, clues))
+    cheap = list(table.columns.drop(["target", "sign"]))
+    if SHORTLISTED * effort * len(cheap) < len(table):
+        table = _tops(table, dict.fromkeys(cheap, SHORTLISTED * effort))
+    shortlisted, ways = len(table), ["sum"]
+    if clues.examples:
+        glances = [example.glance() for example in clues.examples[:2]]
+        table["glance"] = example_shares(subject, glances, branches(table), g, in_question=False)
+        ways.append("glance")
+
+    favoured = {way: PROBED[way] * later for way in ways}
+    table = _tops(table, dict.fromkeys(cheap, PROBED_BY_OTHERS * later) | favoured)
+    if clues.examples:
+        # What the glance passed over may reach the behaviour in other words, and a margin sees that better.
+        probed = _tops(table, favoured) if clues.margins else table
+        table.loc[probed.index, "probe"] = example_shares(subject, clues.examples[:2], branches(probed), g)
+        ways.append("probe")
+    if clues.margins:
+        table["margin"] = margin_shares(subject, clues.margins[:1], branches(table), g)
+        ways.append("margin")
+
+    turns = table[ways].rank(ascending=False, method="first") * [PACE.get(way, 1.0) for way in ways]
+    best = table.iloc[np.argsort(turns.min(axis=1).to_numpy(), kind="stable")].head(round(MOST_PILOTS * later))
+    return Shortlist(best[["target", "sign", *ways]], shortlisted, len(table))
+
+
+def _by_branch(features: FeatureSet, scores: Mapping[str, FeatureValues]) -> pd.DataFrame:
+    """A row for each sign of each feature that writes something, in the order of their layers."""
+    plus = pd.DataFrame({name: values.nan_to_num().numpy() for name, values in scores.items()})
+    plus = plus[features.budgets().isfinite().numpy()]
+    both = [(sign * plus).assign(target=features.table.target, sign=sign) for sign in (1, -1)]
+    return pd.concat(both).sort_index(kind="stable").reset_index(drop=True)
+
+
+def _tops(table: pd.DataFrame, counts: Mapping[str, float]) -> pd.DataFrame:
+    """The rows that are among the best by any of some columns."""
+    kept = {row for column, count in counts.items() for row in table[column].nlargest(max(round(count), 1)).index}
+    return table.loc[sorted(kept)]
