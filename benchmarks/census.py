@@ -14,8 +14,9 @@ from tl_window.core.targets import both_signs
 from tl_window.jobs.verification import verify
 from tl_window.measure.experiments import Experiment
 from tl_window.model.features import neurons_of
-from tl_window.ranking.examples import contrast_replies, examples_of
-from tl_window.ranking.probes import example_shares, probe_dose
+from tl_window.ranking.examples import contrast_replies
+from tl_window.ranking.probes import example_shares, margin_shares, probe_dose
+from tl_window.ranking.shortlists import clues_of, margins_on
 
 WINDOWS = 200
 STRONG = 0.75
@@ -24,10 +25,11 @@ STRONG = 0.75
 def census(subject, behavior):
     """It uses none of `discover`'s cheap scores, and no pilots."""
     experiment, neurons = Experiment.of(subject, behavior, "census", cut_loops=True), neurons_of(subject)
-    examples, g = examples_of(subject, behavior, contrast_replies(experiment))[:1], probe_dose(subject)
-    branches = both_signs(neurons.targets(list(neurons.ids)))
-    batches = even_batches(branches, 8192)
-    shares = np.concatenate([example_shares(subject, examples, own, g, in_question=False) for own in batches])
+    clues = clues_of(experiment, contrast_replies(experiment), margins_on(experiment, behavior.contrast[1]))
+    # The probe reads an example, or the margin if the model gives none.
+    probe, read = (example_shares, clues.examples[:1]) if clues.examples else (margin_shares, clues.margins[:2])
+    branches, g = both_signs(neurons.targets(list(neurons.ids))), probe_dose(subject)
+    shares = np.concatenate([probe(subject, read, own, g, in_question=False) for own in even_batches(branches, 8192)])
     return verify(experiment, experiment.baseline(), [branches[i] for i in np.argsort(-shares)[:WINDOWS]], 3)
 
 

@@ -18,6 +18,7 @@ FIRST_WAVE = 0.4  # of the branches
 WAVE = 0.2  # and then this share at a time
 SMALLEST_WAVE = 16
 RICH_SHARE = 0.25  # for as long as this share of the last wave hit
+ENOUGH, PROMISING_HITS = 3, 3  # or until this many branches have this many hits
 RETRIED = 0.45  # the largest share of the branches that is tried again
 
 
@@ -33,7 +34,7 @@ def pilot(selection: Experiment, branches: Sequence[Branch], g: float, onset: in
 
     wave = max(round(WAVE * len(branches)), SMALLEST_WAVE)
     hits = _hits(short, branches[: max(round(FIRST_WAVE * len(branches)), 2 * wave)], doses)
-    while len(hits) < len(branches) and hits[-wave:].any(1).mean() >= RICH_SHARE:
+    while len(hits) < len(branches) and _is_worth_going_on(hits, wave):
         hits = np.concatenate([hits, _hits(short, branches[len(hits) :][:wave], doses)])
     middle = np.exp(hits @ np.log(doses) / np.where(hits.any(1), hits.sum(1), np.nan))
     signs = np.array([branch.sign for branch in branches[: len(hits)]])
@@ -46,6 +47,10 @@ def pilot(selection: Experiment, branches: Sequence[Branch], g: float, onset: in
     passed = longer.controlled(again, "piloting again")
     table.loc[chosen, "rate"] = np.reshape(passed, (-1, len(longer.prompt_ids))).mean(1)
     return table
+
+
+def _is_worth_going_on(hits: Ints, wave: int) -> bool:
+    return bool(hits[-wave:].any(1).mean() >= RICH_SHARE or (hits.sum(1) >= PROMISING_HITS).sum() < ENOUGH)
 
 
 def _hits(short: Experiment, branches: Sequence[Branch], doses: Floats) -> Ints:

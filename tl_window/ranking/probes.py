@@ -56,10 +56,13 @@ def example_shares(
     return np.nan_to_num(closed / sum(example.gap for example in examples), nan=-1.0)
 
 
-def margin_shares(subject: Subject, prompts: Sequence[MarginRows], branches: Sequence[Branch], g: float) -> Floats:
+def margin_shares(
+    subject: Subject, prompts: Sequence[MarginRows], branches: Sequence[Branch], g: float, *, in_question: bool = True
+) -> Floats:
     """`[branch]`: the gain in the margin under a dose, as a share of the way from its undosed value to 0."""
+    start = None if in_question else 0
     cases = [
-        [prompt.under(_edits(subject, branch, g, prompt.rows[0].prompt)) for prompt in prompts] for branch in branches
+        [own.under(_edits(subject, branch, g, own.rows[0].prompt, start)) for own in prompts] for branch in branches
     ]
     undosed, *dosed = mean_margins(subject, [prompts, *cases])
     return np.nan_to_num((np.array(dosed) - undosed) / max(-undosed, 1.0), nan=-1.0)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from tl_window.core.prompts import Prompt
+from tl_window.core.prompts import Prompt, is_unfinished
 from tl_window.core.targets import Branch
 from tl_window.measure.experiments import Experiment
 from tl_window.model.features import FeatureSet, FeatureValues
@@ -55,7 +55,10 @@ def margins_on(experiment: Experiment, selection: Sequence[Prompt]) -> list[Marg
 
 def clues_of(experiment: Experiment, replies: ContrastReplies, margins: Sequence[MarginRows]) -> Clues:
     subject, behavior = experiment.subject, experiment.behavior
-    return Clues(contrast_rows(subject, behavior), examples_of(subject, behavior, replies), margins)
+    # Replies that the detector disowns are a last resort, unless the user began them.
+    are_examples = replies.is_shown or not margins or is_unfinished(behavior.need_contrast()[0][0])
+    examples = examples_of(subject, behavior, replies) if are_examples else []
+    return Clues(contrast_rows(subject, behavior), examples, margins)
 
 
 def cheap_scores(features: FeatureSet, clues: Clues) -> dict[str, FeatureValues]:
@@ -68,6 +71,7 @@ def cheap_scores(features: FeatureSet, clues: Clues) -> dict[str, FeatureValues]
         scores["first gradient"] = features.standardised(example_slopes(features, glances))
     elif clues.margins:
         scores["relevance"] = features.standardised(margin_slopes(features, clues.margins, relevance=True))
+        scores["first gradient"] = features.standardised(margin_slopes(features, clues.margins))
     # Flattened, so that the sum is led by features on which the scores agree, and not by one score's outliers.
     summed = [torch.asinh(values / 2) for name, values in scores.items() if not name.startswith("first")]
     return scores | {"sum": torch.stack(summed).sum(0)}
@@ -88,6 +92,9 @@ def shortlist(features: FeatureSet, clues: Clues, g: float, effort: float) -> Sh
     if clues.examples:
         glances = [example.glance() for example in clues.examples[:2]]
         table["glance"] = example_shares(subject, glances, branches(table), g, in_question=False)
+        ways.append("glance")
+    elif clues.margins:
+        table["glance"] = margin_shares(subject, clues.margins[:2], branches(table), g, in_question=False)
         ways.append("glance")
 
     favoured = {way: PROBED[way] * later for way in ways}
