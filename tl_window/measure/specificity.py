@@ -22,13 +22,15 @@ from tl_window.model.subject import Subject
 FIRST_REPLIES = 12  # the fewest that the controls give at a dose
 SHARED_BUDGETS = 1.25  # targets of one layer whose budgets are within this factor have the same controls
 PLAINLY_SHOWN = 2  # times the limit: controls that show this much in their first replies need no more
+LARGER_PANEL = 4  # times as many controls must agree before a window that they match at its peak stays open
 
 
 class _Trial(NamedTuple):
-    """The controls of one branch at one of its doses, on every prompt each or on a share of them."""
+    """The first `n_controls` of one branch at one of its doses, on every prompt each or on a share of them."""
 
     response: DoseResponse
     dose: int
+    n_controls: int
     in_full: bool
 
 
@@ -47,7 +49,9 @@ def _with_controls(experiment: Experiment, sweep: Sweep, targets: Sequence[Targe
         return sweep
     level, criteria = experiment.behavior.level, experiment.settings.criteria
     by_name = {str(target): target for target in targets}
-    controls = _shared_controls(experiment.subject, [by_name[own.target] for own in opened], n, avoid=targets)
+    controls = _shared_controls(
+        experiment.subject, [by_name[own.target] for own in opened], LARGER_PANEL * n, avoid=targets
+    )
     branches = {(own.target, own.sign) for own in opened}
 
     def run(trials: Sequence[_Trial], so_far: Sweep) -> Sweep:
@@ -63,18 +67,24 @@ def _with_controls(experiment: Experiment, sweep: Sweep, targets: Sequence[Targe
 
     for at_peak in (True, False):
         first = [
-            _Trial(own, dose, in_full=experiment.settings.behavior.group_detector)
+            _Trial(own, dose, n, in_full=experiment.settings.behavior.group_detector)
             for own, dose in window_doses(sweep)
             if (dose == peak_dose(own, criteria)) == at_peak and not own.is_specific(level, criteria)
         ]
         sweep = run(first, sweep)
         in_doubt = [
-            _Trial(own, dose, in_full=True)
+            _Trial(own, dose, n, in_full=True)
             for own, dose in window_doses(sweep)
             if 0 < own.share_by_controls[dose] <= PLAINLY_SHOWN * criteria.control_share
         ]
         sweep = run(in_doubt, sweep)
-    return sweep
+    # Among many doses, a few neurons will be quiet at one by chance.
+    exceptions = [
+        _Trial(own, dose, LARGER_PANEL * n, in_full=True)
+        for own, dose in window_doses(sweep)
+        if own.share_by_controls[dose] <= criteria.control_share < own.share_by_controls[peak_dose(own, criteria)]
+    ]
+    return run(exceptions, sweep)
 
 
 def _shared_controls(
@@ -105,7 +115,7 @@ def _requests(
 ) -> Iterator[Request]:
     """The controls take turns on the prompts, so that each prompt counts equally."""
     target, n_prompts = by_name[trial.response.target], len(experiment.prompt_ids)
-    own, given = controls[target], experiment.dose(target, trial.response.g[trial.dose])
+    own, given = controls[target][: trial.n_controls], experiment.dose(target, trial.response.g[trial.dose])
     turns = len(own) if trial.in_full else min(ceil(FIRST_REPLIES / n_prompts), len(own))
     for turn in range(turns):
         for prompt in range(n_prompts):

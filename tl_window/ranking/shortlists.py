@@ -1,6 +1,7 @@
 """From every feature to the few branches that deserve a pilot: cheap scores first, then two rounds of probes."""
 
 from collections.abc import Mapping, Sequence
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -109,7 +110,7 @@ def shortlist(features: FeatureSet, clues: Clues, g: float, effort: float) -> Sh
         ways.append("margin")
 
     turns = table[ways].rank(ascending=False, method="first") * [PACE.get(way, 1.0) for way in ways]
-    best = table.iloc[np.argsort(turns.min(axis=1).to_numpy(), kind="stable")].head(round(MOST_PILOTS * later))
+    best = table.iloc[np.argsort(turns.min(axis=1).to_numpy(), kind="stable")].head(ceil(MOST_PILOTS * later))
     return Shortlist(best[["target", "sign", *ways]], shortlisted, len(table))
 
 
@@ -123,5 +124,5 @@ def _by_branch(features: FeatureSet, scores: Mapping[str, FeatureValues]) -> pd.
 
 def _tops(table: pd.DataFrame, counts: Mapping[str, float]) -> pd.DataFrame:
     """The rows that are among the best by any of some columns."""
-    kept = {row for column, count in counts.items() for row in table[column].nlargest(max(round(count), 1)).index}
+    kept = {row for column, count in counts.items() for row in table[column].nlargest(ceil(count)).index}
     return table.loc[sorted(kept)]
