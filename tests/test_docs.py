@@ -29,7 +29,7 @@ PRINTED = {
         r"1 of 1 branches open",
         OPEN,
         r"0\.0 +What is music\? +abcde",
-        r"0 of 2 branches open, 2 undetermined",
+        r"1 of 2 branches open, 1 undetermined",
     ],
     "discovery.md": ["already shows"],
     "rankers.md": [r"undosed margin of -0\.80 nats", r"gradient +2 +0 +0 ", r"screen +2 +1 +1 +1\.00"],

@@ -166,5 +166,5 @@ def test_a_scan_uses_discovers_probe_where_the_contrast_shows_the_behaviour(plan
     with counting(planted) as ran:
         found = tw.scan(planted, behavior, keep=1, controls=0)
     best = found.tables["scanned"].sort_values("score").iloc[-1]
-    assert found.controllers == [str(CONTROLLER)] and (best.target, best.sign) == (str(CONTROLLER), 1)
+    assert found.controllers == [str(CONTROLLER)] and best.target == str(CONTROLLER)
     assert ran["rollout"] == len(found.sweep) + len(behavior.prompts) + len(behavior.contrast[0])

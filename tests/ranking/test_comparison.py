@@ -118,3 +118,9 @@ def test_picks_that_could_not_be_tested_have_not_failed(planted):
     (row,) = tw.compare(planted, always, 2, ["screen"]).to_frame().itertuples()
     assert row.picked == 2 and pd.isna([row.controllers, row.inert]).all() and "already shows" in row.reason
     assert "already shows" in tw.random_controls(planted, CONTROLLER, always, 2).summary()
+
+
+def test_a_race_that_could_not_be_tested_still_draws_its_ranks(planted):
+    present = shouting(detect=lambda prompt, reply: True)
+    yields, _, places = tw.plot.rankers(tw.compare(planted, present, 1, ["gradient"], known=[CONTROLLER])).axes
+    assert "not tested" in yields.get_yticklabels()[0].get_text() and len(places.collections) == 1

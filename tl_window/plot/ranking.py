@@ -33,7 +33,7 @@ from tl_window.studies.offaxis import WriteGeometry
 def rankers(comparison: Comparison) -> Figure:
     """Each ranker's yield; leverage against reach for every pick; and where each ranker puts the controllers."""
     table, picks, ranks = comparison.to_frame(), comparison.tables["picks"], comparison.tables["ranks"]
-    table = table[table.reason == ""].reset_index(drop=True)
+    table = table[table.picked.notna()].reset_index(drop=True)
     figure, (yields, scatter, places) = panels(3, size=(4.6, max(3.3, 0.3 * len(table) + 1)))
     labels = list(map(literal, table.ranker))
 
@@ -45,9 +45,8 @@ def rankers(comparison: Comparison) -> Figure:
         ecolor=GREY,
         height=0.6,
     )
-    yields.set_yticks(
-        table.index, [f"{label}  {c}/{n}" for label, c, n in zip(labels, table.controllers, table.picked, strict=True)]
-    )
+    counts = ["not tested" if row.reason else f"{row.controllers}/{row.picked}" for row in table.itertuples()]
+    yields.set_yticks(table.index, [f"{label}  {count}" for label, count in zip(labels, counts, strict=True)])
     yields.set_xlim(0, 1.02)
     name(yields, "Picks that control", "share of picks with an open window")
 
