@@ -19,7 +19,11 @@ class RelevanceRules(TorchFunctionMode):
         self._widths = widths
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "scaled_dot_product_attention":

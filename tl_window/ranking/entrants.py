@@ -11,11 +11,12 @@ from torch import Tensor
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.functions import check_function
+from tl_window.core.prompts import Prompts
 from tl_window.core.targets import Neuron, TargetLike, Targets, as_targets, neurons_only
 from tl_window.model.features import FeatureValues, neurons_of
 from tl_window.model.subject import Subject
 from tl_window.ranking.needs import needs_of
-from tl_window.ranking.pools import note_selection, split_prompts
+from tl_window.ranking.pools import Pool, note_selection, split_prompts
 from tl_window.ranking.rankers import DEFAULT_RACE, RANKERS
 from tl_window.ranking.scores import Scores, ranked
 
@@ -68,7 +69,7 @@ def run_ranker(ranker: Ranker, subject: Subject, behavior: Behavior, k: int, poo
         behavior.need_margin()
     if needs.contrast:
         behavior.need_contrast()
-    served: dict[str, Any] = {}
+    served: dict[str, Pool | Prompts] = {}
     if needs.pool:
         served["pool"] = pool
     if needs.selection_prompts:
