@@ -3,10 +3,8 @@
 Usage: python benchmarks/census.py [BEHAVIOR ...] [--model NAME] [--dtype DTYPE]
 """
 
-import argparse
-
 import numpy as np
-from common import SMALL, machine, timed
+from common import SMALL, from_command_line, machine, timed
 
 import tl_window as tw
 from tl_window.core.batching import even_batches
@@ -38,14 +36,9 @@ def strong(found):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("behaviors", nargs="*", default=["numbered_list", "language:zh"])
-    parser.add_argument("--model", default=SMALL)
-    parser.add_argument("--dtype")
-    options = parser.parse_args()
-    subject = tw.calibrate(tw.load(options.model, dtype=options.dtype))
+    subject, names = from_command_line(__doc__, SMALL, ["numbered_list", "language:zh"])
     print(machine())
-    for name in options.behaviors:
+    for name in names:
         behavior = tw.behaviors.named(name)
         (ours, found), (theirs, everything) = timed(tw.discover, subject, behavior), timed(census, subject, behavior)
         known = strong(everything)

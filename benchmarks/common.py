@@ -1,5 +1,6 @@
 """What the benchmarks share: models, a stopwatch, and the peers that a user could write today."""
 
+import argparse
 import platform
 import time
 from importlib.metadata import version
@@ -26,6 +27,16 @@ def machine():
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "transformer-lens"))
     return f"{platform.machine()} ({torch.backends.cpu.get_cpu_capability()}), {device}; {libraries}"
+
+
+def from_command_line(description, model, behaviors):
+    """The subject and the behaviours' names that a script was asked for, given its defaults."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("behaviors", nargs="*", default=behaviors)
+    parser.add_argument("--model", default=model)
+    parser.add_argument("--dtype")
+    options = parser.parse_args()
+    return tw.calibrate(tw.load(options.model, dtype=options.dtype)), options.behaviors
 
 
 def plain_model(subject):

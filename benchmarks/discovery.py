@@ -1,9 +1,8 @@
 """What `discover` finds, and how fast. Usage: python benchmarks/discovery.py [BEHAVIOR ...] [--model M] [--dtype D]"""
 
-import argparse
 from functools import cache
 
-from common import MEDIUM, machine, timed
+from common import MEDIUM, from_command_line, machine, timed
 
 import tl_window as tw
 from tl_window.behaviors.formats import matching
@@ -49,14 +48,9 @@ def behavior_for(name, subject):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("behaviors", nargs="*", default=["language:zh", "numbered_list", "operator"])
-    parser.add_argument("--model", default=MEDIUM)
-    parser.add_argument("--dtype")
-    options = parser.parse_args()
-    subject = tw.calibrate(tw.load(options.model, dtype=options.dtype))
+    subject, names = from_command_line(__doc__, MEDIUM, ["language:zh", "numbered_list", "operator"])
     print(machine())
-    for name in options.behaviors:
+    for name in names:
         seconds, found = timed(tw.discover, subject, behavior_for(name, subject))
         strong = found.to_frame().query("verdict == 'open' and peak >= 0.75")
         print(

@@ -14,7 +14,7 @@ from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
 from tl_window.core.prompts import Prompt
 from tl_window.core.settings import Json
-from tl_window.core.targets import Branch, both_signs
+from tl_window.core.targets import both_signs
 from tl_window.core.wording import worded
 from tl_window.jobs.verification import finished, verify
 from tl_window.measure.experiments import Experiment
@@ -93,7 +93,7 @@ def discover(
             experiment = replace(experiment, settings=experiment.settings.with_details(caution=caution))
         listed = _remembered_shortlist(experiment, features, replies, selection, effort)
         pilots = pd.DataFrame(listed["best"])
-        branches = list(map(Branch, features.targets(list(pilots.target)), pilots["sign"].tolist()))
+        branches = features.branches(pilots)
         onset = int(np.median([onset for onset in replies.onsets if onset])) if replies.is_shown else None
         pilots = pilots.join(pilot(experiment.asking(selection), branches, listed["g"], onset), how="inner")
 

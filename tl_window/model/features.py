@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_window.core.batching import grouped
-from tl_window.core.targets import Neuron, Target
+from tl_window.core.targets import Branch, Neuron, Target
 from tl_window.engine import Engine, Site
 from tl_window.model.subject import Layers, Subject
 
@@ -97,6 +97,10 @@ class FeatureSet:
         """What to dose for some of the features."""
         rows = self.table.iloc[self._places(ids)]
         return [self._groups[group].target(index) for group, index in zip(rows.group, rows["index"], strict=True)]
+
+    def branches(self, rows: pd.DataFrame) -> list[Branch]:
+        """The same for a table's `target` and `sign`."""
+        return list(map(Branch, self.targets(list(rows.target)), rows["sign"].tolist()))
 
     def values_for(self, some: Mapping[str, float]) -> FeatureValues:
         """The values of `some` features, by id, with NaN for the rest."""

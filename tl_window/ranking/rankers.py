@@ -63,7 +63,7 @@ def gradient(subject: Subject, behavior: Behavior) -> Scores:
 def budget_gradient(subject: Subject, behavior: Behavior) -> Scores:
     """|Bα|: the margin's slope in nats per budget."""
     neurons = neurons_of(subject)
-    return _scores(neurons, behavior, "Bα", neurons.budgets() * _alpha(neurons, margin_rows(subject, behavior)))
+    return _scores(neurons, behavior, "Bα", margin_slopes(neurons, margin_rows(subject, behavior)))
 
 
 @Needs(margin=True, contrast=True)

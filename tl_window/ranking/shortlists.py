@@ -9,7 +9,6 @@ import pandas as pd
 import torch
 
 from tl_window.core.prompts import Prompt, is_unfinished
-from tl_window.core.targets import Branch
 from tl_window.measure.experiments import Experiment
 from tl_window.model.features import FeatureSet, FeatureValues
 from tl_window.ranking.contrasts import ContrastRows, contrast_rows
@@ -82,9 +81,6 @@ def shortlist(features: FeatureSet, clues: Clues, g: float, effort: float) -> Sh
     """The branches to pilot. The shortlist grows with `effort`, and the later stages with its square root."""
     subject, later = features.subject, effort**0.5
 
-    def branches(rows: pd.DataFrame) -> list[Branch]:
-        return list(map(Branch, features.targets(list(rows.target)), rows["sign"].tolist()))
-
     table = _by_branch(features, cheap_scores(features, clues))
     cheap = list(table.columns.drop(["target", "sign"]))
     if SHORTLISTED * effort * len(cheap) < len(table):
@@ -92,10 +88,10 @@ def shortlist(features: FeatureSet, clues: Clues, g: float, effort: float) -> Sh
     shortlisted, ways = len(table), ["sum"]
     if clues.examples:
         glances = [example.glance() for example in clues.examples[:2]]
-        table["glance"] = example_shares(subject, glances, branches(table), g, in_question=False)
+        table["glance"] = example_shares(subject, glances, features.branches(table), g, in_question=False)
         ways.append("glance")
     elif clues.margins:
-        table["glance"] = margin_shares(subject, clues.margins[:2], branches(table), g, in_question=False)
+        table["glance"] = margin_shares(subject, clues.margins[:2], features.branches(table), g, in_question=False)
         ways.append("glance")
 
     favoured = {way: PROBED[way] * later for way in ways}
@@ -103,10 +99,10 @@ def shortlist(features: FeatureSet, clues: Clues, g: float, effort: float) -> Sh
     if clues.examples:
         # What the glance passed over may reach the behaviour in other words, and a margin sees that better.
         probed = _tops(table, favoured) if clues.margins else table
-        table.loc[probed.index, "probe"] = example_shares(subject, clues.examples[:2], branches(probed), g)
+        table.loc[probed.index, "probe"] = example_shares(subject, clues.examples[:2], features.branches(probed), g)
         ways.append("probe")
     if clues.margins:
-        table["margin"] = margin_shares(subject, clues.margins[:1], branches(table), g)
+        table["margin"] = margin_shares(subject, clues.margins[:1], features.branches(table), g)
         ways.append("margin")
 
     turns = table[ways].rank(ascending=False, method="first") * [PACE.get(way, 1.0) for way in ways]
