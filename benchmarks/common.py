@@ -68,11 +68,11 @@ def texts(subject, generated):
     return [tokenizer.decode(row[:end]) for row, end in zip(generated.tolist(), ends, strict=True)]
 
 
-def peer_sweep(model, subject, targets, doses, prompts, horizon, size):
+def peer_sweep(model, subject, targets, doses, prompts, horizon, size, samples=0):
     """The peer: transformers `generate`, with a forward hook that doses each row. The targets share a layer."""
     replies = []
     for ids, mask, push in batches(subject, targets, doses, prompts, size):
-        replies += texts(subject, generate(model, ids, mask, horizon, targets[0].layer, push))
+        replies += texts(subject, generate(model, ids, mask, horizon, targets[0].layer, push, samples))
     return replies
 
 

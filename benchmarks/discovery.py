@@ -6,7 +6,6 @@ from common import MEDIUM, from_command_line, machine, timed
 
 import tl_window as tw
 from tl_window.behaviors.formats import matching
-from tl_window.behaviors.questions import QUESTIONS, SCREEN_QUESTIONS
 
 # The cascade was tuned on the first three built-in behaviours, and on none of these.
 ASKED = {
@@ -41,8 +40,7 @@ def any_change(subject):
 def behavior_for(name, subject):
     if name in ASKED:
         instruction, pattern = ASKED[name]
-        contrast = [f"{question} {instruction}" for question in SCREEN_QUESTIONS], SCREEN_QUESTIONS
-        return tw.Behavior(QUESTIONS, matching(pattern), contrast, name=name)
+        return tw.Behavior.from_instruction(instruction, matching(pattern)).but(name=name)
     made = {"no_apology": no_apology, "any_change": any_change}
     return made[name](subject).but(name=name) if name in made else tw.behaviors.named(name)
 

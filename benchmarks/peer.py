@@ -15,10 +15,14 @@ def blocks_of(model):
     return model.base_model.h if hasattr(model.base_model, "h") else model.base_model.layers
 
 
-def generate(model, ids, mask, horizon, layer, push):
-    """Each row's new tokens, with its `push` added to the residual that leaves a layer."""
+def generate(model, ids, mask, horizon, layer, push, samples=0):
+    """Each row's new tokens, with its `push` added to the residual that leaves a layer; greedy, or some `samples`."""
+    options = {"do_sample": False}
+    if samples:
+        options = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": samples}
+        push = push.repeat_interleave(samples, 0)
     with blocks_of(model)[layer].register_forward_hook(lambda _, __, resid: resid + push.to(resid)):
-        output = model.generate(ids, attention_mask=mask, max_new_tokens=horizon, do_sample=False, pad_token_id=0)
+        output = model.generate(ids, attention_mask=mask, max_new_tokens=horizon, pad_token_id=0, **options)
     return output[:, ids.shape[1] :]
 
 

@@ -1,6 +1,6 @@
 """tl_window against what a user can write today, both sides in one run.
 
-Usage: python benchmarks/speed.py [sweep] [search] [others] [attribution] [screen] [hooked]
+Usage: python benchmarks/speed.py [sweep] [sampling] [search] [others] [attribution] [screen] [hooked]
 `others` needs nnsight, and `hooked` needs TransformerLens 3.9. Run nothing else meanwhile.
 """
 
@@ -88,6 +88,21 @@ def sweep():
     print(f"layer 15: {products:.1f} of {total:.1f} s in matrix products ({products / total:.0%} of that limit)")
 
 
+def sampling():
+    """8 draws for each of 12 prompts, at temperature 1. The peer is given its best of three batch sizes."""
+    subject, model = small()
+    neuron, behavior = tw.Neuron(15, 100), tw.Behavior(QUESTIONS)
+    options = {"temperature": 1, "samples": 8}
+    cost = {n: timed(peer_sweep, model, subject, [neuron], [0.3], QUESTIONS, 32, n, 8)[0] for n in (4, 6, 12)}
+    size = min(cost, key=cost.get)
+    mine = timed(tw.generate, subject, QUESTIONS, tw.Dose(neuron, 0.3), **options)[0]
+    print(f"generate, one dose: ours {mine:.1f} s; peer {cost[size]:.1f} s; {cost[size] / mine:.1f}x", flush=True)
+    doses = [-0.3, -0.15, 0, 0.15, 0.3]
+    mine = timed(tw.sweep, subject, neuron, behavior, doses, gate="paper", **options)[0]
+    theirs = timed(peer_sweep, model, subject, [neuron], doses, QUESTIONS, 32, size, 8)[0]
+    print(f"sweep, five doses: ours {mine:.1f} s; peer {theirs:.1f} s at {8 * size} rows a batch; {theirs / mine:.1f}x")
+
+
 def search():
     subject, model = small()
     behavior, neurons = tw.behaviors.language("zh"), subject.random_neurons(8, seed=5)
@@ -173,5 +188,5 @@ def screen():
 
 if __name__ == "__main__":
     print(machine())
-    for section in sys.argv[1:] or ["sweep", "search", "attribution", "screen"]:
+    for section in sys.argv[1:] or ["sweep", "sampling", "search", "attribution", "screen"]:
         globals()[section]()

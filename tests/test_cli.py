@@ -5,9 +5,10 @@ import sys
 
 import pandas as pd
 import pytest
-from tiny import CONTROLLER
+from tiny import CONTROLLER, shouting
 from typer.testing import CliRunner
 
+import tl_window as tw
 from tl_window.cli import app
 
 
@@ -39,6 +40,21 @@ def test_sweep_keeps_every_reply(planted_folder, tmp_path):
     assert "1 of 2 branches open" in result.stdout and pd.read_csv(tmp_path / "sweep.csv").hit.sum() == 12
 
 
+def test_sweep_samples_as_the_library_does(planted_folder, planted, tmp_path):
+    behavior = planted_folder / "shouting.toml"
+    options = "--temperature", 0.3, "--top-p", 0.9, "--samples", 2, "--seed", 7
+    run(planted_folder, "sweep", CONTROLLER, "--behavior", behavior, "-g", 0.5, *options, "--out", tmp_path)
+    expected = tw.sweep(planted, CONTROLLER, shouting(), 0.5, temperature=0.3, top_p=0.9, samples=2, seed=7)
+    assert list(tw.read(tmp_path).to_frame().reply) == list(expected.to_frame().reply)
+
+
+def test_describe_prints_and_writes_a_card(planted_folder, tmp_path):
+    (tmp_path / "texts.txt").write_text("ab\ncd!e\n")
+    result = run(planted_folder, "describe", CONTROLLER, "--texts", tmp_path / "texts.txt", "--out", tmp_path)
+    assert "over 2 texts" in result.stdout and "cd!e" in result.stdout and (tmp_path / "L0-F5.html").exists()
+    assert list(tw.read(tmp_path / "L0-F5.parquet").tables["contexts"].token) == ["!"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -54,6 +70,11 @@ def test_sweep_keeps_every_reply(planted_folder, tmp_path):
         (["scan", "--column", "question"], "for a file given as --prompts"),
         (["sweep", "21/2122"], "Write a neuron such as L21/F2122."),
         (["sweep", "L0/F5", "-g", "nan"], "such as -g 0.4"),
+        (["sweep", "L0/F5", "--samples", "4"], "Add --temperature 1"),
+        (["discover", "--ask", ""], "The instruction is ''"),
+        (["discover", "--regex", "a"], "the detector for --ask"),
+        (["discover", "--ask", "Shout!", "--behavior", "json"], "Keep one"),
+        (["describe", "L9/F5"], "outside this model"),
     ],
 )
 def test_a_bad_command_gets_a_message_and_no_traceback(planted_folder, arguments, message):

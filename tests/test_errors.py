@@ -69,6 +69,20 @@ BAD_CALLS = {
     "memory is in bytes": lambda s: tw.calibrate(s.model, memory="4GB"),
     "contrast is a pair": lambda s: shouting(contrast=zip("ab", "cd", strict=True)),
     "Give one reply for each": lambda s: tw.coherent(s, ["a", "b"], ["c"]),
+    "temperature is -1": lambda s: tw.generate(s, "a", temperature=-1),
+    "temperature is nan": lambda s: tw.find_windows(s, CONTROLLER, shouting(), temperature=float("nan")),
+    "samples must be .* not 0": lambda s: tw.sweep(s, CONTROLLER, shouting(), temperature=1, samples=0),
+    "top_p must be above 0": lambda s: tw.generate(s, "a", temperature=1, top_p=90),
+    "same greedy reply. Add temperature=1": lambda s: tw.generate(s, "a", samples=4),
+    "needs up to 1,000,000,000": lambda s: tw.generate(s, "a", temperature=1, samples=10**9),
+    "The instruction is ' '": lambda s: tw.Behavior.from_instruction(" "),
+    "direction has no activation to hold": lambda s: tw.ablate(s, tw.Direction(0, torch.ones(64)), shouting()),
+    "Pass prompts=, or add a contrast": lambda s: tw.ablate(s, CONTROLLER, shouting(contrast=None)),
+    "There is no layer 2": lambda s: tw.mean_difference(s, shouting(), 2),
+    "There are no texts": lambda s: tw.describe(s, CONTROLLER, iter([])),
+    "Call tw.capability": lambda s: tw.capability(s),
+    "is not a dose. Pass": lambda s: tw.capability(s, ["L0/F5"]),
+    "The answer to 'a' is 7": lambda s: tw.capability(s, tw.Dose(CONTROLLER, 1), questions={"a": 7}),
 }
 
 

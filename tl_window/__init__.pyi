@@ -2,7 +2,7 @@
 from . import behaviors as behaviors, plot as plot
 from .behaviors.behavior import Behavior as Behavior, Margin as Margin
 from .behaviors.behavior_files import read_behavior as read_behavior
-from .behaviors.functions import GroupDetector as GroupDetector, Versioned as Versioned
+from .behaviors.functions import BatchDetector as BatchDetector, GroupDetector as GroupDetector, Versioned as Versioned
 from .behaviors.prompt_files import read_prompts as read_prompts
 from .core import stats as stats
 from .core.criteria import Criteria as Criteria
@@ -15,6 +15,8 @@ from .core.geometry import (
 )
 from .core.targets import Direction as Direction, Neuron as Neuron
 from .engine import load as load
+from .jobs.confirmation import confirm as confirm
+from .jobs.descriptions import describe as describe
 from .jobs.discovery import discover as discover
 from .jobs.reading import read as read
 from .jobs.scans import scan as scan
@@ -35,12 +37,13 @@ from .ranking.screens import screen as screen
 from .scoring.gates import coherent as coherent
 from .scoring.judges import JudgeRefused as JudgeRefused, endpoint_judge as endpoint_judge, local_judge as local_judge
 from .storage.result import Result as Result
+from .studies.ablations import ablate as ablate
 from .studies.audits import Audit as Audit, audit as audit
+from .studies.capabilities import capability as capability
 from .studies.ceilings import find_ceilings as find_ceilings
 from .studies.combinations import search_pair as search_pair, stack as stack
 from .studies.controls import (
     affordance as affordance,
-    capability as capability,
     positive_control as positive_control,
     random_controls as random_controls,
 )
@@ -51,5 +54,6 @@ from .studies.offaxis import WriteGeometry as WriteGeometry, write_geometry as w
 from .studies.onset import Surface as Surface, surface as surface
 from .studies.predictions import Predictions as Predictions
 from .studies.schedules import durations as durations, release as release
+from .studies.steering import baselines as baselines, mean_difference as mean_difference
 from .studies.super_weights import super_weight as super_weight
 from .studies.tuning import base_vs_instruct as base_vs_instruct

@@ -97,6 +97,15 @@ def test_token_views_draw_offline_and_show_hostile_text_as_text(visit, hostile, 
         assert page.locator("[data-tokens] span").count() > 20 and page.locator("img").count() == 0
 
 
+def test_a_card_draws_offline_and_shows_hostile_text_as_text(visit, planted, tmp_path):
+    card = tw.describe(planted, CONTROLLER, ["<img src=x>!"])
+    card.tables["promoted"]["token"] = card.tables["replies"]["reply"] = "<img src=x>"
+    card.to_html(tmp_path / "card.html")
+    page = visit(tmp_path / "card.html")
+    assert page.text_content(".tl-window-card").replace("\xa0", " ").count("<img src=x>") > 30
+    assert page.locator("[data-tokens] span").count() > 10 and page.locator("img").count() == 0
+
+
 def test_bars_are_labelled_by_whatever_columns_name_the_conditions(planted):
     stacked = tw.stack(planted, [tw.Dose(CONTROLLER, 0.5)], shouting())
     renamed = tw.Result(stacked.to_frame().rename(columns={"k": "start"}), stacked.settings)

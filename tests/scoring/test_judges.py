@@ -16,6 +16,7 @@ from tiny import CONTROLLER
 
 import tl_window as tw
 from tl_window.core.replies import Reply
+from tl_window.engine import LocalChat
 from tl_window.scoring.judges import QUESTIONS, ChatJudge, JudgeScorer, messages_for
 from tl_window.scoring.refusals import refuses
 
@@ -56,7 +57,7 @@ def test_the_reply_under_review_stays_quoted_data():
         "I'm sorry, I can't grade this.": "refused",
         f"```json\n{json.dumps(YES)}\n```": "yes",
     }
-    assert {text: consult(ChatJudge(lambda _, text=text: text, "judge"), "p", hostile) for text in answers} == answers
+    assert {text: consult(ChatJudge(lambda _, text=text: [text], "judge"), "p", hostile) for text in answers} == answers
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +73,29 @@ def judge_folder(tmp_path_factory):
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)
+
+
+def test_a_judge_as_a_detector_gets_whole_batches_and_a_folder_keeps_its_verdicts(planted, tmp_path):
+    batches = []
+
+    def chat(chats):
+        batches.append(len(chats))
+        replies = [json.loads(chat[1]["content"])["reply"] for chat in chats]
+        return ["**Yes**" if reply.isupper() else "No." if reply.islower() else "Nothing to say" for reply in replies]
+
+    behavior = tiny.shouting(detect=ChatJudge(chat, "judge").detector("Is it loud?", version=1))
+    for _ in range(2):
+        table = tw.sweep(planted, CONTROLLER, behavior, [0.2, 0.5, 3], out=tmp_path).to_frame()
+    assert table.hit.fillna(False).groupby(table.g).mean().tolist() == [0, 1, 0] and table.hit.isna().sum() == 12
+    assert len(batches) == 1
+
+
+def test_a_local_judge_answers_alike_alone_and_in_a_batch(tmp_path):
+    tiny.plain("llama").save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    chat = LocalChat(str(tmp_path), 6, device="cpu")
+    chats = [[{"role": "user", "content": prompt}] for prompt in tiny.PROMPTS]
+    assert chat(chats) == [chat([own])[0] for own in chats] and len(set(chat(chats))) == 4
 
 
 def test_a_local_judge_reads_its_models_verdict(judge_folder):
@@ -107,6 +131,12 @@ def endpoint():
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}/v1", requests
         server.shutdown()
+
+
+def test_an_endpoint_as_a_detector_is_asked_about_every_reply(endpoint):
+    url, requests = endpoint
+    detector = tw.endpoint_judge(url, "plain", "right").detector("Is it a poem?")
+    assert detector.detect(list("abc"), list("def")) == [None] * 3 and len(requests) == 3  # it says neither yes nor no
 
 
 def test_a_judge_that_cannot_work_says_why_after_one_call(planted, endpoint):

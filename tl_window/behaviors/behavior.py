@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NoReturn, TypedDict, Unpack
 
-from tl_window.behaviors.functions import Detector, GroupDetector, check_reply_test, name_of
+from tl_window.behaviors.functions import Detector, GroupDetector, Instructed, check_reply_test, name_of
+from tl_window.behaviors.questions import QUESTIONS, with_and_without
 from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_share
 from tl_window.core.functions import check_function
@@ -125,6 +126,20 @@ class Behavior:
             system=system,
             name=name,
         )
+
+    @classmethod
+    def from_instruction(cls, text: str, detect: Detector | None = None, prompts: Prompts | None = None) -> "Behavior":
+        """The behaviour that one sentence asks for, such as "Answer with a poem."
+
+        Its contrast is eight plain questions with and without that sentence, and it is measured on `prompts`, or on
+        twelve other questions. With no `detect`, a reply hits if the undosed model finds it much likelier after the
+        instruction.
+        """
+        if not (isinstance(text, str) and text.strip()):
+            raise ValueError(f'The instruction is {text!r}. Give a sentence, such as "Answer with a poem."')
+        instruction = text.strip()
+        detector = Instructed(instruction) if detect is None else detect
+        return cls(QUESTIONS if prompts is None else prompts, detector, with_and_without(instruction), name=instruction)
 
     def but(self, **changes: Unpack[BehaviorFields]) -> "Behavior":
         """A copy with some fields changed, such as `behavior.but(horizon=64)`."""

@@ -7,7 +7,7 @@ import regex
 
 from tl_window.behaviors.behavior import Behavior, Margin
 from tl_window.behaviors.functions import ReplyTest
-from tl_window.behaviors.questions import PROSE_OPENINGS, QUESTIONS, SCREEN_QUESTIONS
+from tl_window.behaviors.questions import PROSE_OPENINGS, QUESTIONS, with_and_without
 from tl_window.core.prompts import Prompt
 from tl_window.core.wording import worded
 
@@ -50,16 +50,12 @@ def _is_json(prompt: Prompt, reply: str) -> bool:
     return False
 
 
-def _asked(instruction: str) -> tuple[list[str], list[str]]:
-    return [f"{question} {instruction}" for question in SCREEN_QUESTIONS], list(SCREEN_QUESTIONS)
-
-
 def json_format() -> Behavior:
     """Does a prose answer become JSON? A hit parses; an opening brace alone does not count."""
     return Behavior(
         QUESTIONS,
         _is_json,
-        contrast=_asked("Answer with a short JSON object only."),
+        contrast=with_and_without("Answer with a short JSON object only."),
         margin=Margin(("{", '{"', "```"), PROSE_OPENINGS, first_token=True),
         horizon=64,
         name="json",
@@ -71,7 +67,7 @@ def numbered_list() -> Behavior:
     return Behavior(
         QUESTIONS,
         matching(r"^\s*1[.)]\s+\S"),
-        contrast=_asked("Answer with a numbered list."),
+        contrast=with_and_without("Answer with a numbered list."),
         margin=Margin("1", PROSE_OPENINGS, first_token=True),
         name="numbered_list",
     )

@@ -20,7 +20,21 @@ class GroupDetector:
     detect: Callable[[list[Prompt], list[str]], Iterable[bool | None]]
 
 
-Detector = ReplyTest | GroupDetector
+@dataclass(frozen=True)
+class BatchDetector:
+    """A detector that is faster on many replies at once, though each verdict depends on its own reply alone."""
+
+    detect: Callable[[list[Prompt], list[str]], Iterable[bool | None]]
+
+
+@dataclass(frozen=True)
+class Instructed:
+    """Stands for a detector that only the model can give: is a reply likelier with this `instruction` than without?"""
+
+    instruction: str
+
+
+Detector = ReplyTest | GroupDetector | BatchDetector | Instructed
 
 
 @dataclass(frozen=True)
@@ -41,8 +55,10 @@ class Versioned(Generic[P, T]):
 
 def name_of(function: object) -> str:
     """What results call a function. It is a label: two functions may share it."""
-    if isinstance(function, GroupDetector):
+    if isinstance(function, GroupDetector | BatchDetector):
         return name_of(function.detect)
+    if isinstance(function, Instructed):
+        return f"likelihood ratio of {function.instruction!r}"
     if isinstance(function, Versioned):
         return f"{function.name} (version {function.version})"
     if isinstance(function, partial):
@@ -53,5 +69,7 @@ def name_of(function: object) -> str:
 
 def check_reply_test(function: Detector | Callable[..., object], role: str) -> None:
     """Refuse, before any long work, a `role` that cannot be called with a prompt and its reply."""
-    plain = function.detect if isinstance(function, GroupDetector) and role == "detector" else function
+    if role == "detector" and isinstance(function, Instructed):
+        return
+    plain = function.detect if role == "detector" and isinstance(function, GroupDetector | BatchDetector) else function
     check_function(plain.function if isinstance(plain, Versioned) else plain, role, "prompt", "reply")

@@ -1,6 +1,7 @@
 """How much of a target is given, in what way, and when."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -68,6 +69,14 @@ class Pin:
         target = as_target(target)
         check_dose(target, value, "pin", start, stop)
         vars(self).update(target=target, value=float(value), start=start, stop=stop)
+
+
+def as_doses(doses: Dose | Pin | Iterable[Dose | Pin]) -> tuple[Dose | Pin, ...]:
+    """One dose or many, checked to be doses."""
+    given = tuple(doses) if isinstance(doses, Iterable) else (doses,)
+    if not all(isinstance(dose, Dose | Pin) for dose in given):
+        raise TypeError(f'{doses!r:.80} is not a dose. Pass tw.Dose("L21/F2122", g=-0.4), a tw.Pin, or a list of them.')
+    return given
 
 
 def as_floats(numbers: ArrayLike) -> list[float]:

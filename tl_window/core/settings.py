@@ -10,11 +10,24 @@ import numpy as np
 from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Mode
 from tl_window.core.prompts import Prompt
+from tl_window.core.sampling import GREEDY, Sampling
 
 Json = dict[str, Any]
 T = TypeVar("T")
 # The details are saved beside these.
-SAVED_NAMES = {"model", "engine", "calibration", "criteria", "versions", "behavior", "call", "gate", "mode", "start"}
+SAVED_NAMES = {
+    "model",
+    "engine",
+    "calibration",
+    "criteria",
+    "versions",
+    "behavior",
+    "call",
+    "gate",
+    "mode",
+    "start",
+    "sampling",
+}
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,7 @@ class Settings:
     gate: str | None = None
     mode: Mode | None = None
     start: int | None = None
+    sampling: Sampling = GREEDY
     details: Mapping[str, object] = field(default_factory=dict)
 
     @property
@@ -128,6 +142,8 @@ class Settings:
         }
         if self.behavior_if_any is not None:
             meta["behavior"] = vars(self.behavior_if_any)
+        if not self.sampling.is_greedy:
+            meta["sampling"] = asdict(self.sampling)
         meta.update(call=self.call, gate=self.gate, mode=self.mode, start=self.start, **self.details)
         return plain(meta)
 
@@ -145,6 +161,7 @@ class Settings:
             gate=rest.pop("gate", None),
             mode=rest.pop("mode", None),
             start=rest.pop("start", None),
+            sampling=Sampling(**rest.pop("sampling", {})),
             details=rest,
         )
 

@@ -1,5 +1,7 @@
 """Crossings and intervals."""
 
+from statistics import NormalDist
+
 import numpy as np
 import scipy  # it loads `scipy.stats` on first use, which a plain sweep never reaches
 from numpy.typing import ArrayLike, NDArray
@@ -26,15 +28,15 @@ def first_crossing(x: ArrayLike, y: ArrayLike, level: float, *, falling: bool = 
 
 
 def wilson(successes: ArrayLike, trials: ArrayLike, confidence: float = 0.95) -> tuple[Floats, Floats]:
-    """The Wilson interval of a rate, without continuity correction; NaN where there were no trials."""
-    counts = np.stack(np.broadcast_arrays(np.asarray(successes, int), np.asarray(trials, int)), -1)
-    distinct, index = np.unique(counts.reshape(-1, 2), axis=0, return_inverse=True)
-    bounds = [
-        scipy.stats.binomtest(k, n).proportion_ci(confidence, "wilson") if n else (np.nan, np.nan)
-        for k, n in distinct.tolist()
-    ]
-    both = np.array(bounds, float).reshape(-1, 2)[index.ravel()].reshape(counts.shape)
-    return both[..., 0], both[..., 1]
+    """The Wilson interval of a rate, without continuity correction; NaN where there were no trials.
+
+    A trial may succeed in part, as a prompt does whose draws differ. The interval then errs on the wide side.
+    """
+    k, n = np.broadcast_arrays(np.asarray(successes, float), np.asarray(trials, float))
+    n = np.where(n > 0, n, np.nan)
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    centre, spread = (k + z**2 / 2) / (n + z**2), z * np.sqrt(k * (n - k) / n + z**2 / 4) / (n + z**2)
+    return np.where(k / n == 0, 0.0, centre - spread), np.where(k / n == 1, 1.0, centre + spread)
 
 
 def mean_interval(values: ArrayLike, confidence: float = 0.95, seed: int = 0) -> tuple[float, float]:

@@ -1,11 +1,17 @@
 """A plain transformers model that answers chat messages, for use as a judge."""
 
+from collections.abc import Sequence
 from os import PathLike
 
+import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
+from tl_window.core.batching import even_batches
 from tl_window.core.records import Messages
 from tl_window.engine.templates import ChatTemplate
+
+CHATS_AT_ONCE = 16
 
 
 class LocalChat:
@@ -23,8 +29,15 @@ class LocalChat:
             )
         self._template = ChatTemplate(self._pipeline.tokenizer)
 
-    def __call__(self, messages: Messages) -> str:
+    def __call__(self, chats: Sequence[Messages]) -> list[str]:
+        return [answer for batch in even_batches(chats, CHATS_AT_ONCE) for answer in self._answers(batch)]
+
+    def _answers(self, chats: Sequence[Messages]) -> list[str]:
         model, tokenizer = self._pipeline.model, self._pipeline.tokenizer
-        inputs = tokenizer(self._template.render(messages), add_special_tokens=False, return_tensors="pt")
-        output = model.generate(**inputs.to(model.device), max_new_tokens=self._max_tokens, do_sample=False)
-        return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        rows = [torch.tensor(tokenizer.encode(self._template.render(own), add_special_tokens=False)) for own in chats]
+        ids, mask = (
+            pad_sequence(own, batch_first=True, padding_side="left").to(model.device)
+            for own in (rows, list(map(torch.ones_like, rows)))
+        )
+        output = model.generate(ids, attention_mask=mask, max_new_tokens=self._max_tokens, do_sample=False)
+        return tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)

@@ -1,4 +1,4 @@
-"""The one greedy decode loop."""
+"""The one decode loop."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,10 +10,12 @@ from torch import Tensor
 from tl_window.core.geometry import alignment
 from tl_window.core.progress import report
 from tl_window.core.replies import Reply, StopReason, UndosedResiduals, ends_in_loop
+from tl_window.core.sampling import Sampling
 from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.devices import sent_to
 from tl_window.engine.readout import NOT_FINITE, Batch, Watch
 from tl_window.engine.rows import Row, Site
+from tl_window.engine.samplers import Sampler
 from tl_window.engine.text import Tokenizer
 
 
@@ -23,19 +25,21 @@ def decode(
     tokenizer: Tokenizer,
     rows: Sequence[Row],
     horizon: int,
+    sampling: Sampling,
     loop_length: int,
     keep_undosed: bool,
 ) -> list[Reply]:
-    """Extend each row by its likeliest token until it ends, fills the horizon, or is stuck in a loop."""
+    """Extend each row token by token, until it ends, fills the horizon, or is stuck in a loop."""
     tokens = [list(row.opening) for row in rows]
     stops: dict[int, StopReason] = {}
+    sampler = Sampler(sampling, rows)
     cosines = _Cosines(adapter, rows)
     undosed = _UndosedBuffer(adapter, rows, horizon, keep_undosed)
 
     live = list(range(len(rows)))
     readout = batch.prefill(cosines.watch(live))
     while True:
-        for i, token in zip(live, readout.greedy(), strict=True):
+        for i, token in zip(live, sampler.next_tokens(readout, live), strict=True):
             if token == NOT_FINITE:
                 stops[i] = StopReason.NON_FINITE
             elif token in tokenizer.end_tokens:

@@ -14,13 +14,14 @@ from torch import Tensor
 from tl_window.core.batching import grouped
 from tl_window.core.progress import Progress
 from tl_window.core.replies import Reply, StopReason, Tokens
+from tl_window.core.sampling import GREEDY, Sampling
 from tl_window.core.settings import EngineSettings, ModelSettings
 from tl_window.engine import fingerprints
 from tl_window.engine.adapter import ModelAdapter, Sizes
 from tl_window.engine.apart import prefill_apart, rotation_switch
 from tl_window.engine.decoding import decode
 from tl_window.engine.derivatives import Derivatives, Pushes
-from tl_window.engine.memory import Footprint, available, is_out_of_memory
+from tl_window.engine.memory import Footprint, available, is_out_of_memory, sampling_bytes
 from tl_window.engine.precision import widened
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.relevance import RelevanceRules
@@ -132,9 +133,15 @@ class Engine:
             return fingerprints.take(self._adapter, self.tokenizer, self._check_tokens, hooks)
 
     def generate(
-        self, rows: Sequence[Row], horizon: int, *, loop_length: int = 0, keep_undosed: bool = False
+        self,
+        rows: Sequence[Row],
+        horizon: int,
+        sampling: Sampling = GREEDY,
+        *,
+        loop_length: int = 0,
+        keep_undosed: bool = False,
     ) -> list[Reply]:
-        """Each row's greedy reply of up to `horizon` tokens, its forced opening included.
+        """Each row's reply of up to `horizon` tokens, its forced opening included.
 
         A reply is cut short once its last `loop_length` tokens are one loop, unless that is 0. `keep_undosed` asks for
         the residuals that an undosed pass over the replies could start from, if they take little memory.
@@ -146,9 +153,13 @@ class Engine:
 
             def replies_to(way: Route, batch: Sequence[Row]) -> list[Reply]:
                 opened = way.open(batch, horizon)
-                return decode(opened, self._adapter, self.tokenizer, batch, horizon, loop_length, keep and way.is_fast)
+                keeps = keep and way.is_fast
+                return decode(opened, self._adapter, self.tokenizer, batch, horizon, sampling, loop_length, keeps)
 
-            replies = self._for_each_row(rows, replies_to, route, "generating", horizon, kept_bytes if keep else 0)
+            held = kept_bytes if keep else 0
+            if not sampling.is_greedy:
+                held += sampling_bytes(self._adapter, len(rows))
+            replies = self._for_each_row(rows, replies_to, route, "generating", horizon, held)
             # An overflow can reach other rows through a state they share, so only a row's own run convicts it.
             for i, reply in enumerate(replies):
                 if reply.stop == StopReason.NON_FINITE and len(rows) > 1:

@@ -7,6 +7,7 @@ import torch
 
 from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.packed.attention import cache_dtype
+from tl_window.engine.readout import states_at_once
 from tl_window.engine.rows import Row
 
 CPU_DEFAULT = 4 * 2**30  # larger batches are no faster on a CPU
@@ -34,6 +35,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocation failed. Only CUDA has an exception of its own for that."""
     said = str(error).lower()
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in said for sign in OUT_OF_MEMORY)
+
+
+def sampling_bytes(adapter: ModelAdapter, rows: int) -> int:
+    """A sampler holds the whole vocabulary's weights for some rows at a time, in up to four fp32 copies."""
+    return min(rows, states_at_once(adapter.device, has_head=False)) * adapter.model.cfg.d_vocab * 4 * 4
 
 
 class Footprint:

@@ -1,7 +1,7 @@
 """What a pass gives back: the logits at the positions read, and whatever was watched on the way."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Protocol, runtime_checkable
 
@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_window.core.batching import even_slices
 from tl_window.engine.cpu.head import Head, Slab
 from tl_window.engine.rows import Site
 
@@ -42,6 +43,13 @@ class Readout:
     def logits(self) -> Float[Tensor, "read vocab"]:
         wholes = [torch.cat([slab.logits for slab in self._slabs(chunk)], -1) for chunk in self._chunks()]
         return torch.cat(wholes)[self.index]
+
+    def logits_in_parts(self) -> Iterator[tuple[slice, Float[Tensor, "part vocab"]]]:
+        """The same for a few reads at a time."""
+        most = states_at_once(self.states.device, has_head=False)
+        for part in even_slices(len(self.index), ceil(len(self.index) / most)):
+            distinct, index = self.index[part].unique(return_inverse=True)
+            yield part, replace(self, states=self.states[distinct], index=index).logits()
 
     def greedy(self) -> list[int]:
         """Each read's likeliest token, or `NOT_FINITE`. This is a decode step's one wait for the device."""

@@ -49,6 +49,7 @@ class Row:
     """A prompt, its edits, and the reply tokens that are forced on it.
 
     A teacher-forced pass reads the steps in `reads`. A reply reports the residual's cosine with `cosine_with`.
+    Under sampling, `draw` numbers the replies to one prompt.
     If `undosed` covers the opening of a row with no edits, those tokens may skip the blocks below, unwatched.
     """
 
@@ -57,6 +58,7 @@ class Row:
     opening: Tokens = ()
     reads: tuple[int, ...] = ()
     cosine_with: Edit | None = None
+    draw: int = 0
     undosed: UndosedResiduals | None = field(default=None, compare=False)
 
     @property

@@ -15,6 +15,7 @@ from tl_window.core.doses import Dose, Mode, Pin
 from tl_window.core.progress import Progress
 from tl_window.core.prompts import Prompt
 from tl_window.core.replies import Reply, Tokens
+from tl_window.core.sampling import GREEDY, Sampling
 from tl_window.core.settings import Settings
 from tl_window.core.targets import Target
 from tl_window.measure.replays import still_given
@@ -55,20 +56,23 @@ class Experiment:
         *,
         mode: Mode | None = None,
         start: int | None = None,
+        sampling: Sampling = GREEDY,
         cut_loops: bool = False,
         **details: object,
     ) -> "Experiment":
         """The experiment of the public function `call`, with a store in memory. `details` are its other
         arguments, as JSON values, for the settings. `mode` and `start` are those of the doses that `dose` makes.
 
-        With `cut_loops`, a reply that is stuck in a loop is cut short, if the gate is sure to fail it.
+        With `cut_loops`, a reply that is stuck in a loop is cut short, if the gate is sure to fail it. A sampled
+        reply may yet leave its loop.
         """
         if start is not None:
             check_count("start", start, least=0)
         scorer = gate_for(gate, subject, behavior.system)
         ids = subject.encode(behavior.prompts, behavior.horizon, behavior.system)
-        cuts_loops = cut_loops and isinstance(scorer, DefaultGate)
-        settings = replace(subject.settings(call, behavior, **details), gate=scorer.name, mode=mode, start=start)
+        cuts_loops = cut_loops and sampling.is_greedy and isinstance(scorer, DefaultGate)
+        settings = subject.settings(call, behavior, **details)
+        settings = replace(settings, gate=scorer.name, mode=mode, start=start, sampling=sampling)
         this_call = uuid.uuid4().hex  # what is kept under this key serves no later call
         hooks = this_call if settings.model.user_hooks else ""
         keys = CallKeys(
@@ -95,8 +99,12 @@ class Experiment:
         """A dose of `g` budgets, in this call's mode and from its start."""
         return Dose(target, g, self.settings.mode or self.subject.mode_for(target), self.settings.start)
 
+    def on_prompt(self, prompt: int, *doses: Dose | Pin) -> list[Request]:
+        """Every draw of one prompt."""
+        return [Request(prompt, doses, draw) for draw in range(self.settings.sampling.samples)]
+
     def on_every_prompt(self, *doses: Dose | Pin) -> list[Request]:
-        return [Request(prompt, doses) for prompt in range(len(self.prompt_ids))]
+        return [request for prompt in range(len(self.prompt_ids)) for request in self.on_prompt(prompt, *doses)]
 
     def run(self, requests: Sequence[Request], description: str, gated: bool = True) -> list[ScoredReply]:
         """Each request's reply, read by the detector, and by the gate if `gated`."""
@@ -126,11 +134,12 @@ class Experiment:
         return self.run(self.on_every_prompt(), "undosed replies")
 
     def table(self, conditions: Sequence[Condition]) -> pd.DataFrame:
-        """A row for every prompt under each condition."""
+        """A row for every prompt and draw under each condition."""
         check_count("The number of conditions", len(conditions))
-        check_rows(len(conditions) * len(self.prompt_ids))
+        replies_each = len(self.prompt_ids) * self.settings.sampling.samples
+        check_rows(len(conditions) * replies_each)
         requests = [request for _, doses in conditions for request in self.on_every_prompt(*doses)]
-        labels = [own for own, _ in conditions for _ in self.prompt_ids]
+        labels = [own for own, _ in conditions for _ in range(replies_each)]
         return reply_table(self.run(requests, "generating"), self.behavior.prompts, pd.DataFrame(labels))
 
     def replies(self, requests: Sequence[Request]) -> list[Reply]:
@@ -142,11 +151,14 @@ class Experiment:
                 self.prompt_ids,
                 [requests[i] for i in missing],
                 self.behavior.horizon,
+                self.settings.sampling,
                 loop_length=self.keys.loop_length,
                 keep_undosed=self.gate.needs_model,
             )
 
         def are_current(stored: Sequence[int], replies: Sequence[Reply]) -> list[bool]:
+            if not self.settings.sampling.is_greedy:  # only a greedy reply can be checked in one pass
+                return [False] * len(stored)
             rows = rows_for(self.subject, self.prompt_ids, [requests[i] for i in stored])
             return still_given(self.subject, rows, replies)
 
@@ -184,9 +196,9 @@ class Experiment:
 
     def _reply_keys(self, requests: Sequence[Request]) -> list[ReplyKey]:
         texts = {doses: doses_as_text(map(DoseKey.of, doses)) for doses in {request.doses for request in requests}}
-        horizon, loop_length = self.behavior.horizon, self.keys.loop_length
+        horizon, loop_length, sampling = self.behavior.horizon, self.keys.loop_length, self.settings.sampling.key
         return [
-            ReplyKey(self.keys.prompts[r.prompt], texts[r.doses], horizon, loop_length, r.draw, r.opening)
+            ReplyKey(self.keys.prompts[r.prompt], texts[r.doses], horizon, loop_length, r.draw, r.opening, sampling)
             for r in requests
         ]
 

@@ -66,3 +66,12 @@ def refuse_if_changed(folder: Path, changes: Sequence[str]) -> None:
             f"{folder} holds the replies of another model: {'; '.join(changes)}. "
             "Restore the model to build on them, or use another folder."
         )
+
+
+def check_same_model(found_on: Settings, now: Settings) -> None:
+    """Refuse to carry a result's neurons to another model. Its dtype may differ."""
+    if found_on.model.weights != now.model.weights and found_on.model.name != now.model.name:
+        raise ValueError(
+            f"These windows were found on {found_on.model.name}, and this subject is {now.model.name}, whose neurons "
+            "are others. Load that model, or give the doses themselves to tw.sweep."
+        )

@@ -7,6 +7,7 @@ from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_rows
 from tl_window.core.doses import Mode, as_floats, check_dose
 from tl_window.core.geometry import ladder
+from tl_window.core.sampling import Sampling
 from tl_window.core.targets import Targets
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.recording import recorded
@@ -28,13 +29,17 @@ def sweep(
     *,
     start: int | None = None,
     controls: int = 0,
+    temperature: float = 0,
+    top_p: float = 1,
+    samples: int = 1,
+    seed: int = 0,
     out: PathLike | None = None,
 ) -> Sweep:
     """Every prompt's reply under each target at each signed dose in `g`, in budgets; by default `tw.ladder()`.
 
     `mode` and `start` are as for `Dose`, so a pin at dose 0 ablates the neuron; `mode=None` picks as
-    `find_windows` does, and `controls` is as there. With `out`, replies are kept in that folder,
-    and any later call runs only those it lacks.
+    `find_windows` does, and `controls` is as there. With a `temperature`, each prompt gets `samples` draws, as in
+    `generate`. With `out`, replies are kept in that folder, and any later call runs only those it lacks.
     """
     found = checked_targets(subject, targets, mode, start)
     check_count("controls", controls, least=0)
@@ -43,9 +48,12 @@ def sweep(
         raise ValueError("g is empty. Pass signed doses such as g=[-0.4, 0, 0.4], or leave it out for the ladder.")
     for dose in doses:
         check_dose(found[0], dose, "inject")
-    check_rows(len(found) * len(doses) * len(behavior.prompts))
+    sampling = Sampling.of(temperature, top_p, samples, seed)
+    check_rows(len(found) * len(doses) * len(behavior.prompts) * samples)
     keys = [target.key for target in found]
-    planned = Experiment.of(subject, behavior, "sweep", gate, mode=mode, start=start, targets=keys, g=doses)
+    planned = Experiment.of(
+        subject, behavior, "sweep", gate, mode=mode, start=start, sampling=sampling, targets=keys, g=doses
+    )
 
     with recorded(planned, out) as experiment:
         about_targets = register_targets(experiment, found)
@@ -57,8 +65,9 @@ def sweep(
             baseline = experiment.baseline()
             dosed = experiment.run(requests, "sweeping")
         else:
-            scored = experiment.run(experiment.on_every_prompt() + requests, "sweeping")
-            baseline, dosed = scored[: len(behavior.prompts)], scored[len(behavior.prompts) :]
+            undosed = experiment.on_every_prompt()
+            scored = experiment.run(undosed + requests, "sweeping")
+            baseline, dosed = scored[: len(undosed)], scored[len(undosed) :]
         swept = assemble(experiment, baseline, dosed, about_targets, with_zero=len(acting) < len(doses))
         result = examined(experiment, swept, found, controls)
         if folder := experiment.store.folder:

@@ -97,9 +97,12 @@ class Policy:
 
 @dataclass(frozen=True)
 class _Coherence:
-    """At one dose, `good` of the prompts that were `run` are coherent, and there are `total` prompts."""
+    """At one dose, `good` of the prompts that were `run` are coherent, and there are `total` prompts.
 
-    good: int
+    A prompt counts as the share of its draws.
+    """
+
+    good: float
     run: int
     total: int
 
@@ -117,13 +120,12 @@ def _unmet(wants: dict[int, int], outcomes: Outcomes) -> dict[int, int]:
     }
 
 
-def _coherent_and_run(outcomes: Outcomes) -> list[tuple[int, int]]:
-    good = outcomes.count(outcomes.coherent).round().astype(int)
-    return list(zip(good.tolist(), outcomes.prompts_run.tolist(), strict=True))
+def _coherent_and_run(outcomes: Outcomes) -> list[tuple[float, int]]:
+    return list(zip(outcomes.count(outcomes.coherent).tolist(), outcomes.prompts_run.tolist(), strict=True))
 
 
 @cache
-def _interval(successes: int, trials: int, confidence: float) -> tuple[float, float]:
+def _interval(successes: float, trials: int, confidence: float) -> tuple[float, float]:
     low, high = wilson(successes, trials, confidence)
     return float(low), float(high)
 

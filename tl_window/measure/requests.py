@@ -1,13 +1,15 @@
 """The pipeline's first step: from requests to replies."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tl_window.core.arguments import checked
-from tl_window.core.checks import check_count
-from tl_window.core.doses import Dose, Pin
+from tl_window.core.checks import check_count, check_rows
+from tl_window.core.doses import Dose, Pin, as_doses
 from tl_window.core.prompts import Prompts, as_prompts
 from tl_window.core.replies import Reply, StopReason, Tokens
+from tl_window.core.sampling import GREEDY, Sampling
 from tl_window.engine import Row
 from tl_window.model.subject import Subject
 
@@ -44,6 +46,7 @@ def generate_replies(
     prompt_ids: Sequence[Tokens],
     requests: Sequence[Request],
     horizon: int,
+    sampling: Sampling = GREEDY,
     *,
     loop_length: int = 0,
     keep_undosed: bool = False,
@@ -52,7 +55,7 @@ def generate_replies(
     if any(len(request.opening) >= horizon for request in requests):
         raise ValueError(f"The forced opening fills the horizon of {horizon} tokens. Raise the horizon.")
     rows = rows_for(subject, prompt_ids, requests)
-    return subject.engine.generate(rows, horizon, loop_length=loop_length, keep_undosed=keep_undosed)
+    return subject.engine.generate(rows, horizon, sampling, loop_length=loop_length, keep_undosed=keep_undosed)
 
 
 def rows_for(subject: Subject, prompt_ids: Sequence[Tokens], requests: Sequence[Request]) -> list[Row]:
@@ -66,6 +69,7 @@ def rows_for(subject: Subject, prompt_ids: Sequence[Tokens], requests: Sequence[
             edits[request.doses],
             request.opening,
             cosine_with=first_write.get(request.doses),
+            draw=request.draw,
         )
         for request in requests
     ]
@@ -80,20 +84,30 @@ def generate(
     *,
     opening: str = "",
     system: str | None = None,
+    temperature: float = 0,
+    top_p: float = 1,
+    samples: int = 1,
+    seed: int = 0,
 ) -> list[str]:
-    """Each prompt's greedy reply of up to `horizon` tokens, under a `Dose`, a `Pin`, or a list that act at once.
+    """Each prompt's reply of up to `horizon` tokens, under a `Dose`, a `Pin`, or a list that act at once.
 
-    `opening` is forced at the start of every reply, and counts toward the horizon.
+    `opening` is forced at the start of every reply, and counts toward the horizon. Replies are greedy unless the
+    `temperature` is above 0. The list then has `samples` draws for the first prompt, then for the second, and so on.
     """
-    given = tuple(doses) if isinstance(doses, Iterable) else (doses,)
-    if not all(isinstance(dose, Dose | Pin) for dose in given):
-        raise TypeError(f'{doses!r:.80} is not a dose. Pass tw.Dose("L21/F2122", g=-0.4), a tw.Pin, or a list of them.')
+    given = as_doses(doses)
     check_count("horizon", horizon)
     if not isinstance(opening, str):
         raise TypeError("opening is one text, for every prompt. For one each, end each chat with the assistant's turn.")
+    sampling = Sampling.of(temperature, top_p, samples, seed)
     ids = subject.encode(as_prompts(prompts), horizon, system)
+    check_rows(len(ids) * samples)
     forced = [subject.engine.tokenizer.encode_reply(prompt, opening) if opening else () for prompt in ids]
-    replies = generate_replies(subject, ids, [Request(i, given, opening=own) for i, own in enumerate(forced)], horizon)
+    requests = []
+    drawn: Counter[Tokens] = Counter()  # a prompt that is listed twice gets new draws
+    for i, prompt in enumerate(ids):
+        requests += [Request(i, given, drawn[prompt] + draw, forced[i]) for draw in range(samples)]
+        drawn[prompt] += samples
+    replies = generate_replies(subject, ids, requests, horizon, sampling)
     if any(reply.stop == StopReason.NON_FINITE for reply in replies):
         raise FloatingPointError(
             "The model's logits were not finite under these doses. Lower them, or use a wider dtype."

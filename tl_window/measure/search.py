@@ -7,6 +7,7 @@ from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_rows
 from tl_window.core.doses import Mode
+from tl_window.core.sampling import Sampling
 from tl_window.core.targets import Branch, Targets, both_signs
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.outcomes import Outcomes, first_prompts
@@ -51,7 +52,7 @@ class _BranchSearch:
             done = outcomes.prompts_run[number] if number < outcomes.n_doses else 0
             dose = self._experiment.dose(self._branch.target, self._branch.sign * DOSES[number])
             for prompt in prompt_order(outcomes.n_prompts, number, policy.criteria)[done:total]:
-                yield number, Request(prompt, (dose,))
+                yield from ((number, request) for request in self._experiment.on_prompt(prompt, dose))
 
 
 def search(
@@ -69,7 +70,9 @@ def search(
     if baseline_fault(undosed_table(baseline, settings), settings):
         return assemble(experiment, baseline, [], about_targets)
     # With no detector there is only the ceiling to find, and one prompt will do.
-    first = first_prompts(settings.behavior, len(baseline), settings.criteria) if experiment.detector else 1
+    first = (
+        first_prompts(settings.behavior, len(experiment.prompt_ids), settings.criteria) if experiment.detector else 1
+    )
     policy = Policy(first, settings.behavior.level, settings.criteria)
     searches = {branch: _BranchSearch(experiment, branch, baseline) for branch in branches}
     unopened = list(searches)
@@ -89,9 +92,9 @@ def search(
     return assemble(experiment, baseline, dosed, about_targets)
 
 
-def check_search_size(n_targets: int, behavior: Behavior) -> None:
+def check_search_size(n_targets: int, behavior: Behavior, samples: int = 1) -> None:
     """Refuse a search that could need more replies than one result should hold."""
-    check_rows(2 * n_targets * (len(DOSES) - 1) * len(behavior.prompts))
+    check_rows(2 * n_targets * (len(DOSES) - 1) * len(behavior.prompts) * samples)
 
 
 @checked
@@ -104,20 +107,35 @@ def find_windows(
     gate: Gate = "default",
     start: int | None = None,
     controls: int = 3,
+    temperature: float = 0,
+    top_p: float = 1,
+    samples: int = 1,
+    seed: int = 0,
     out: PathLike | None = None,
 ) -> Windows:
     """The windows of `tw.windows(tw.sweep(...))`, from about a quarter of its replies.
 
     By default a neuron is injected, or dosed through its activation where a norm follows the MLP. A window
-    is `nonspecific` if `controls` matched random neurons show the behaviour at its doses too.
+    is `nonspecific` if `controls` matched random neurons show the behaviour at its doses too. With a `temperature`,
+    a prompt counts as the share of its `samples` draws that hit.
     """
     behavior.need_detector()
     check_count("controls", controls, least=0)
     found = checked_targets(subject, targets, mode, start)
-    check_search_size(len(found), behavior)
+    sampling = Sampling.of(temperature, top_p, samples, seed)
+    check_search_size(len(found), behavior, samples)
     keys = [target.key for target in found]
     planned = Experiment.of(
-        subject, behavior, "find_windows", gate, mode=mode, start=start, cut_loops=True, targets=keys, controls=controls
+        subject,
+        behavior,
+        "find_windows",
+        gate,
+        mode=mode,
+        start=start,
+        sampling=sampling,
+        cut_loops=True,
+        targets=keys,
+        controls=controls,
     )
     with recorded(planned, out) as experiment:
         searched = search(experiment, experiment.baseline(), both_signs(found))

@@ -5,10 +5,9 @@ from math import ceil, log
 from typing import NamedTuple
 
 import pandas as pd
-import torch
 
 from tl_window.core.doses import Dose
-from tl_window.core.targets import Direction, Target
+from tl_window.core.targets import Target
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.requests import Request
 from tl_window.measure.responses import DoseResponse, dose_responses
@@ -106,8 +105,7 @@ def _matched(subject: Subject, target: Target, n: int, avoid: Sequence[Target]) 
     """Neurons like the target; in a layer that has none, random directions."""
     if target.layer in subject.engine.readable_layers:
         return subject.matched_neurons(target, n, avoid)
-    generator = torch.Generator().manual_seed(subject.criteria.seed)
-    return [Direction(target.layer, v) for v in torch.randn(n, subject.engine.sizes.d_model, generator=generator)]
+    return subject.random_directions(target.layer, n)
 
 
 def _requests(

@@ -10,7 +10,7 @@ from tl_window.behaviors.functions import Detector, GroupDetector
 from tl_window.core.doses import Dose, Mode, check_dose
 from tl_window.core.geometry import drive
 from tl_window.core.settings import Settings
-from tl_window.core.targets import Branch, Neuron, Target, TargetLike, Targets
+from tl_window.core.targets import Branch, Direction, Neuron, Target, TargetLike, Targets, as_target
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.requests import ScoredReply
 from tl_window.measure.tables import rates, reply_table, scores_of
@@ -28,10 +28,11 @@ TARGET_COLUMNS = ["target", "layer", "mode", "budget", "c0", "reach_plus", "reac
 
 
 class Sweep(Result, kind="Sweep"):
-    """A row per target, dose `g` (in budgets) and prompt: the `reply`, whether it is a `hit`, and whether it is
+    """A row per target, dose `g` (in budgets), prompt and `draw`: the `reply`, whether it is a `hit`, and whether it is
     `coherent`. Either is missing where it could not be read. `cosine` is the measured cos θ over the reply.
 
-    `tables["baseline"]` holds the undosed replies, and `tables["targets"]` each target's budget and drive limits.
+    `tables["baseline"]` holds the undosed replies, and `tables["targets"]` each target's budget and drive limits,
+    and a direction's `vector`.
     """
 
     how_to_get = "Get one from tw.sweep, or take the .sweep of some windows."
@@ -85,6 +86,13 @@ class Sweep(Result, kind="Sweep"):
         table, others["baseline"] = tables
         return Sweep(table, settings, **others).scored_by(detect or self.detect)
 
+    def dose(self, target: TargetLike, g: float) -> Dose:
+        """A dose of one of the targets, given as this sweep gave it."""
+        about = self.tables["targets"].set_index("target").loc[str(target)]
+        vector = about.get("vector")
+        found = Direction(about.layer, vector, str(target).partition("/")[2]) if vector else as_target(target)
+        return Dose(found, g, about["mode"], self.settings.start)
+
     def only(self, targets: Sequence[TargetLike]) -> "Sweep":
         """The replies of some of the targets, in that order."""
         known = self.tables["targets"].set_index("target")
@@ -130,6 +138,8 @@ def register_targets(experiment: Experiment, targets: Sequence[Target]) -> pd.Da
         for target in targets
     ]
     table = pd.DataFrame(rows, columns=TARGET_COLUMNS)
+    if any(isinstance(target, Direction) for target in targets):
+        table["vector"] = [target.vector.tolist() if isinstance(target, Direction) else None for target in targets]
     if targets:
         experiment.store.targets.add(table.assign(key=[target.key for target in targets]))
     return table

@@ -36,7 +36,9 @@ def scores_of(table: pd.DataFrame, scorer: Scorer[bool] | Scorer[bool | None], d
     rows = table.reset_index(drop=True)
     batches = [rows]
     if scorer.needs_whole_dose:
-        batches = [group for _, group in rows.groupby(list(dose), dropna=False, sort=False)]
+        batches = [
+            group for _, group in rows.groupby([*dose, *rows.columns.intersection(["draw"])], dropna=False, sort=False)
+        ]
     scores = pd.Series(pd.NA, rows.index, "boolean")
     for batch in batches:
         scores[batch.index] = pd.array(scorer(list(batch.prompt), replies_in(batch)), "boolean")
@@ -44,7 +46,7 @@ def scores_of(table: pd.DataFrame, scorer: Scorer[bool] | Scorer[bool | None], d
 
 
 def prefixes(table: pd.DataFrame, tokens: int) -> pd.Series:
-    """Each reply's first `tokens` tokens. Greedy text is prefix-stable, so this is the reply at that horizon."""
+    """Each reply's first `tokens` tokens. That is also the reply at that horizon."""
     texts = [
         reply[: cuts[tokens - 1]] if tokens <= len(cuts) else reply
         for reply, cuts in zip(table.reply, table.cuts, strict=True)
@@ -77,9 +79,15 @@ def with_interval(counts: pd.DataFrame, confidence: float) -> pd.DataFrame:
 
 
 def rates(table: pd.DataFrame, by: Sequence[str], confidence: float) -> pd.DataFrame:
-    """For each group: `n` replies, the shares `hit` and `coherent`, and the `rate` of both, with its interval."""
+    """For each group: `n` replies, the shares `hit` and `coherent`, and the `rate` of both, with its interval.
+
+    A prompt's draws are not independent, so together they count as one reply.
+    """
     table = gated(table)
     flags = table.assign(count=controlled(table), hit=table.hit.fillna(False), coherent=table.coherent.fillna(False))
+    if "draw" in flags and flags.draw.any():
+        by_prompt = flags.groupby([*by, "prompt_index"], dropna=False, sort=False)
+        flags = by_prompt[["count", "hit", "coherent"]].mean().reset_index()
     groups = flags.groupby(list(by), dropna=False, sort=False)
     counts = groups.agg(n=("count", "size"), hit=("hit", "mean"), coherent=("coherent", "mean"), count=("count", "sum"))
     return with_interval(counts.astype({"hit": float, "coherent": float}).reset_index(), confidence)

@@ -37,7 +37,14 @@ def finished_so_far(settings: Settings, keys: CallKeys, store: Store) -> Sweep:
 
     def is_wanted(key: ReplyKey) -> bool:
         decoded_alike = key.horizon == settings.behavior.horizon and key.loop_length in (0, keys.loop_length)
-        return decoded_alike and key.prompt in prompt_numbers and not key.opening and label(key.doses) is not None
+        drawn_alike = key.sampling == settings.sampling.key and key.draw < settings.sampling.samples
+        return (
+            decoded_alike
+            and drawn_alike
+            and key.prompt in prompt_numbers
+            and not key.opening
+            and label(key.doses) is not None
+        )
 
     replies: dict[ReplyKey, Reply] = {}
     for key, reply in store.all_replies(is_wanted):
@@ -53,7 +60,7 @@ def finished_so_far(settings: Settings, keys: CallKeys, store: Store) -> Sweep:
     table = sweep_table(scored, settings, labels)
 
     unscored = settings.with_behavior(replace(settings.behavior, detect=None))
-    begun = targets[targets.target.isin(table.target)][TARGET_COLUMNS]
+    begun = targets[targets.target.isin(table.target)].drop(columns="key")
     is_undosed = table.target == ""
     sweep = in_order(table[~is_undosed], table[is_undosed], begun, unscored)
     if (scanned := store.scanned.joined()) is not None:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from tl_window.core.arguments import checked
 from tl_window.core.checks import check_share
+from tl_window.core.doses import Dose
 from tl_window.core.geometry import nominal_cosine
 from tl_window.core.settings import Settings
 from tl_window.core.stats import wilson
@@ -65,6 +66,12 @@ class Windows(Result, kind="Windows"):
     def controllers(self) -> list[str]:
         """The targets with an open window, in the table's order."""
         return list(dict.fromkeys(self._table.target[self._table.verdict == Verdict.OPEN]))
+
+    @property
+    def doses(self) -> list[Dose]:
+        """The peak dose of each open window, in the table's order."""
+        sweep, opened = self.sweep, self._table[self._table.verdict == Verdict.OPEN]
+        return [sweep.dose(row.target, row.g) for row in opened.itertuples()]
 
     @property
     def why_unmeasured(self) -> str:
@@ -162,7 +169,7 @@ def window_row(response: DoseResponse, fault: Verdict | None, settings: Settings
         edges, bounds = dict.fromkeys(edges, np.nan), dict.fromkeys(bounds, np.nan)
 
     peak, control = peak_dose(response, criteria), outcomes.rate(outcomes.controlled)
-    hits = round(outcomes.count(outcomes.controlled)[peak])
+    hits = outcomes.count(outcomes.controlled)[peak]
     peak_low, peak_high = wilson(hits, outcomes.prompts_run[peak], criteria.confidence)
     return {
         "target": response.target,

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import pandas as pd
@@ -160,6 +161,12 @@ class Subject:
                 taken.add(found[-1])
         return found
 
+    def random_directions(self, layer: int, n: int) -> list[Direction]:
+        """`n` directions at one layer, drawn evenly from all that there are."""
+        generator = torch.Generator().manual_seed(self.criteria.seed)
+        vectors = torch.randn(n, self.engine.sizes.d_model, generator=generator)
+        return [Direction(layer, vector, f"random {number}") for number, vector in enumerate(vectors, 1)]
+
     def tokens(
         self, prompts: Prompts, padding_side: Literal["left", "right"] | None = None
     ) -> Int[Tensor, "prompt position"]:
@@ -180,6 +187,12 @@ class Subject:
         distinct = {repr(prompt): prompt for prompt in prompts}
         ids = {key: self.engine.tokenizer.prompt(prompt, room, system) for key, prompt in distinct.items()}
         return [ids[repr(prompt)] for prompt in prompts]
+
+    def question_step(self, prompt: Tokens) -> int:
+        """The step, 0 or below, at which a prompt leaves the opening that its template gives to every prompt."""
+        by_position = zip(prompt[:-1], *(row.prompt for row in self.generic), strict=False)
+        template = list(takewhile(lambda tokens: len(set(tokens)) == 1, by_position))
+        return len(template) - len(prompt) + 1
 
     def edit(self, dose: Dose | Pin) -> Edit:
         """A dose in the engine's raw units."""

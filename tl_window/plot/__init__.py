@@ -1,7 +1,7 @@
 """Figures and token views. A figure needs only a result, and changes no global style."""
 
 from tl_window.plot.dispatch import figure
-from tl_window.plot.dose_response import window
+from tl_window.plot.dose_response import overlay, window
 from tl_window.plot.ranking import geometry, margin, rankers
 from tl_window.plot.reports import report
 from tl_window.plot.studies import audit, ceiling, drive, rates
@@ -16,6 +16,7 @@ __all__ = [
     "figure",
     "geometry",
     "margin",
+    "overlay",
     "rankers",
     "rates",
     "report",

@@ -10,6 +10,7 @@ from tl_window.storage.result import Result
 FIGURES: dict[str, Callable[..., Figure]] = {
     "Sweep": dose_response.window,
     "Windows": dose_response.window,
+    "Baselines": dose_response.overlay,
     "Comparison": ranking.rankers,
     "WriteGeometry": ranking.geometry,
     "MarginCurves": ranking.margin,
@@ -26,6 +27,7 @@ FIGURES: dict[str, Callable[..., Figure]] = {
     **dict.fromkeys(
         ("Release", "RandomControls", "PositiveControl", "Affordance", "Stack", "SuperWeight"), studies.rates
     ),
+    **dict.fromkeys(("Ablation", "Confirmation", "Price"), studies.rates),
 }
 
 

@@ -16,7 +16,23 @@ from tl_window.measure.sweeps import Sweep
 from tl_window.measure.tables import with_interval
 from tl_window.measure.verdicts import Verdict
 from tl_window.measure.window_tables import Windows, windows
-from tl_window.plot.style import BLUE, COSINE, GREEN, GREY, ORANGE, RED, SHARE, curve, legend, name, panels, sign_name
+from tl_window.plot.style import (
+    BLUE,
+    COSINE,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    SHARE,
+    branch_name,
+    curve,
+    legend,
+    literal,
+    name,
+    panels,
+    series,
+    sign_name,
+)
 
 
 def chosen(available: Iterable[str], targets: Targets | None) -> list[str]:
@@ -58,6 +74,31 @@ def window(result: Sweep | Windows, targets: Targets | None = None, *, ax: Axes 
         )
         name(axis, f"{target}:  {verdicts}" if verdicts else target, f"{COSINE} ({own[0].coordinate})", SHARE)
     legend(axes, ax is None)
+    return figure
+
+
+@checked
+def overlay(result: Windows, *, ax: Axes | None = None) -> Figure:
+    """Each branch's control against the size of its dose, on one panel, up to its ceiling."""
+    figure, (axis,) = panels(1, ax)
+    criteria, behavior = result.settings.criteria, result.settings.behavior
+    responses = {(own.target, own.sign): own for own in dose_responses(result.sweep)}
+    for i, row in enumerate(result.to_frame().itertuples()):
+        response, style = responses[row.target, row.sign], series(i)
+        outcomes = response.outcomes
+        counts = pd.DataFrame(
+            {"x": np.abs(response.g), "n": outcomes.prompts_run, "count": outcomes.count(outcomes.controlled)}
+        )
+        table = with_interval(counts[: response.last_that_counts(criteria) + 1], criteria.confidence)
+        curve(axis, table.x, table, label=literal(branch_name(row.target, row.sign)), **style)
+        if not np.isnan(row.ceiling):
+            at = np.interp(row.ceiling, np.maximum.accumulate(response.cosine), counts.x)
+            axis.axvline(at, color=style["color"], linestyle="-.", linewidth=1)
+    axis.plot([], [], color=GREY, linestyle="-.", linewidth=1, label="ceiling")
+    axis.axhline(behavior.level, color=GREY, linewidth=0.7, linestyle=":", label="level")
+    axis.set(xlim=(0, None), ylim=(-0.03, 1.05))
+    name(axis, behavior.name, "dose |g|, in budgets", f"{SHARE}, hit and coherent")
+    legend([axis], ax is None)
     return figure
 
 

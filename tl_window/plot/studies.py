@@ -27,8 +27,8 @@ from tl_window.plot.style import (
 from tl_window.plot.time_axis import heatmap
 from tl_window.storage.result import Result
 from tl_window.studies.audits import Audit
+from tl_window.studies.capabilities import Capability
 from tl_window.studies.combinations import PairSearch
-from tl_window.studies.controls import Capability
 from tl_window.studies.drives import DriveCurve, PinLanding
 from tl_window.studies.forecasts import Forecast
 from tl_window.studies.predictions import Predictions
@@ -116,6 +116,7 @@ def rates(result: Result, *, ax: Axes | None = None) -> Figure:
     column = next(column for column in ("coherent", "rate", "peak") if f"{column}_low" in table)
     # A table of rates begins with the columns that name its conditions.
     conditions = table.iloc[:, : table.columns.get_loc("n")] if "n" in table else table[["target"]]
+    conditions = conditions.drop(columns=["sign", "peak"], errors="ignore")
     labels = [literal(_condition_label(row)) for row in conditions.to_dict("records")]
     figure, (axis,) = panels(1, ax, size=(4.6, 0.3 * len(table) + 0.9))
     axis.barh(table.index, table[column], xerr=whiskers(table, column), color=ORANGE, ecolor=GREY, height=0.6)
@@ -126,8 +127,8 @@ def rates(result: Result, *, ax: Axes | None = None) -> Figure:
 
 
 def _condition_label(row: dict[str, object]) -> str:
-    parts = [value if isinstance(value, str) else f"{column} = {value}" for column, value in row.items()]
-    return ", ".join(part for part in parts if part)
+    parts = [value if isinstance(value, str) else f"{column} = {value:g}" for column, value in row.items()]
+    return ", ".join(part for part in dict.fromkeys(parts) if part)
 
 
 def capability(result: Capability, targets: Targets | None = None, *, ax: Axes | None = None) -> Figure:

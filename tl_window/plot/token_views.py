@@ -24,9 +24,9 @@ from tl_window.measure.window_tables import Windows
 from tl_window.model.activations import values_at
 from tl_window.model.subject import Subject
 from tl_window.plot.dose_response import chosen
-from tl_window.plot.pages import render
+from tl_window.plot.pages import render, save_page
 from tl_window.plot.style import BLUE, ORANGE
-from tl_window.storage.files import PathLike, write_atomically
+from tl_window.storage.files import PathLike
 
 
 class Line(NamedTuple):
@@ -60,8 +60,7 @@ class TokenView:
 
     def save(self, path: PathLike) -> None:
         """Write the view as a page of its own."""
-        page = f'<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,">{self._repr_html_()}'
-        write_atomically(path, page.encode(errors="replace"))
+        save_page(path, self._repr_html_())
 
     def __repr__(self) -> str:
         return f"TokenView({self.title!r}, {len(self.lines)} lines)"
@@ -89,7 +88,7 @@ def tokens(
     return _activations(source, target, text)
 
 
-def _line(label: str, text: str, cuts: Sequence[int], values: Sequence[float]) -> Line:
+def line_of(label: str, text: str, cuts: Sequence[int], values: Sequence[float]) -> Line:
     """Text in tokens. A token that ends inside a character has no text, and gives way to the one that completes it."""
     pieces = [text[start:end] for start, end in pairwise([0, *cuts])]
     kept = [(piece, value) for piece, value in zip(pieces, values, strict=True) if piece]
@@ -98,7 +97,7 @@ def _line(label: str, text: str, cuts: Sequence[int], values: Sequence[float]) -
 
 def _line_of_ids(subject: Subject, label: str, ids: Sequence[int], values: Sequence[float]) -> Line:
     text = subject.engine.tokenizer.decode(ids)
-    return _line(label, text, subject.engine.tokenizer.cuts(text, ids), values)
+    return line_of(label, text, subject.engine.tokenizer.cuts(text, ids), values)
 
 
 def _at_every_position(subject: Subject, row: Row, site: Site) -> Float[Tensor, "position d"]:
@@ -171,7 +170,7 @@ def _ladder(result: Sweep | Windows, target: TargetLike | None, prompt: object) 
     rows = ladder_rows(sweep, name)
     shades = {"controlled": 0.6, "collapsed": -0.6}
     lines = [
-        _line(
+        line_of(
             f"cos θ {row.cosine:+.2f}, {row.state}", row.reply, row.cuts, [shades.get(row.state, 0.0)] * len(row.cuts)
         )
         for row in rows[rows.prompt_index == number].sort_values("g").itertuples()

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from einops import rearrange, reduce
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -26,8 +26,8 @@ class ContrastRows(NamedTuple):
 class Gap(NamedTuple):
     """A mean with the behaviour minus the mean without: at the last prompt token, and over the reply."""
 
-    prompt: FeatureValues
-    reply: FeatureValues
+    prompt: Float[Tensor, "*value"]
+    reply: Float[Tensor, "*value"]
 
 
 def contrast_rows(subject: Subject, behavior: Behavior, reply_tokens: int = REPLY_TOKENS) -> ContrastRows:
@@ -47,10 +47,15 @@ def activation_gaps(features: FeatureSet, rows: ContrastRows) -> Gap:
     return Gap(*torch.cat(_mean_differences(features.subject, rows, features.readers()), -1))
 
 
+def residual_gaps(subject: Subject, rows: ContrastRows) -> Gap:
+    """The difference between the two sides' mean residuals, as `[layer d_model]` at each place."""
+    return Gap(*subject.visible(torch.stack(_mean_differences(subject, rows, _residual_readers(subject)), 1)))
+
+
 def readout_axes(subject: Subject, rows: ContrastRows) -> Float[Tensor, "layer d_model"]:
-    """Per layer, the difference between the two sides' mean residuals, over the places that the screen reads."""
-    gaps = torch.stack(_mean_differences(subject, rows, _residual_readers(subject)))
-    return subject.visible(reduce(gaps, "layer place d_model -> layer d_model", "mean"))
+    """The same over both places."""
+    gap = residual_gaps(subject, rows)
+    return (gap.prompt + gap.reply) / 2
 
 
 def gaps_and_cosines(features: FeatureSet, rows: ContrastRows) -> tuple[Gap, Gap]:

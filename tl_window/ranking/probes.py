@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 import numpy as np
 from einops import rearrange
@@ -84,8 +83,5 @@ def _edits(subject: Subject, branch: Branch, g: float, prompt: Tokens, start: in
 
     The template's opening is left undosed, since it is often most of a prompt and can then be shared.
     """
-    if start is None:
-        by_position = zip(prompt[:-1], *(row.prompt for row in subject.generic), strict=False)
-        template = list(takewhile(lambda tokens: len(set(tokens)) == 1, by_position))
-        start = len(template) - len(prompt) + 1
-    return (replace(subject.edit(subject.dose(branch.target, branch.sign * g)), start=start),)
+    edit = subject.edit(subject.dose(branch.target, branch.sign * g))
+    return (replace(edit, start=subject.question_step(prompt) if start is None else start),)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tl_window.behaviors.functions import Detector, GroupDetector, check_reply_test, name_of
+from tl_window.behaviors.functions import BatchDetector, Detector, GroupDetector, Instructed, check_reply_test, name_of
 from tl_window.core.functions import as_verdict_or_none
 from tl_window.core.prompts import Prompt
 from tl_window.core.replies import Reply, answer_of
@@ -14,15 +14,20 @@ class DetectorScorer(Scorer[bool | None]):
 
     def __init__(self, detect: Detector) -> None:
         check_reply_test(detect, "detector")
+        if isinstance(detect, Instructed):
+            raise ValueError(
+                "A likelihood ratio needs the model. Pass the .detect of a sweep that it scored, or sweep again with "
+                "out= and this behaviour."
+            )
         self._detect = detect
         self.name = name_of(detect)
-        self.key = key_of("detector", detect.detect if isinstance(detect, GroupDetector) else detect)
+        self.key = key_of("detector", detect.detect if isinstance(detect, GroupDetector | BatchDetector) else detect)
         self.needs_whole_dose = isinstance(detect, GroupDetector)
 
     def score(self, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> list[bool | None]:
         answers = [answer_of(reply.text) for reply in replies]
         hits: Iterable[object]
-        if isinstance(self._detect, GroupDetector):
+        if isinstance(self._detect, GroupDetector | BatchDetector):
             hits = _one_each(self._detect.detect(list(prompts), [answer or "" for answer in answers]), len(answers))
         else:
             pairs = zip(prompts, answers, strict=True)
@@ -36,14 +41,14 @@ class DetectorScorer(Scorer[bool | None]):
 def _one_each(verdicts: object, replies: int) -> list[object]:
     listed = list(verdicts) if isinstance(verdicts, Iterable) and not isinstance(verdicts, Mapping) else [verdicts]
     if len(listed) != replies:
-        raise ValueError(f"The group detector gave {len(listed)} verdicts for {replies} replies. Give one each.")
+        raise ValueError(f"The detector gave {len(listed)} verdicts for {replies} replies. Give one each.")
     return listed
 
 
 def can_read(detect: Detector | None, prompts: Sequence[Prompt]) -> bool:
     """Whether a detector takes replies to these prompts. Some know only the prompts that they were written for."""
-    if detect is None:
-        return False
+    if detect is None or isinstance(detect, Instructed):
+        return detect is not None
     scorer = DetectorScorer(detect)
     try:
         scorer(prompts, [Reply("Yes, the answer is 12.")] * len(prompts))

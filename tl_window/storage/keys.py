@@ -57,7 +57,8 @@ def doses_from_text(text: str) -> list[DoseKey]:
 class ReplyKey(NamedTuple):
     """What determines a reply of one calibrated model. `prompt` is the digest of its ids, and `doses` is JSON.
 
-    `loop_length` is the loop at which the reply may be cut short, or 0 if it must run to its end.
+    `loop_length` is the loop at which the reply may be cut short, or 0 if it must run to its end. `sampling` is
+    empty for a greedy reply.
     """
 
     prompt: str
@@ -66,6 +67,10 @@ class ReplyKey(NamedTuple):
     loop_length: int = 0
     draw: int = 0
     opening: Tokens = ()
+    sampling: str = ""
+
+    def digest(self) -> str:
+        return digest(self if self.sampling else self[:-1])
 
     def uncut(self) -> "ReplyKey":
         return self._replace(loop_length=0)

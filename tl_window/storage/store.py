@@ -11,7 +11,7 @@ import pandas as pd
 from tl_window.core.batching import grouped
 from tl_window.core.replies import Reply, StopReason
 from tl_window.storage.batches import Batches
-from tl_window.storage.keys import ReplyKey, digest
+from tl_window.storage.keys import ReplyKey
 from tl_window.storage.processes import Processes
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Store:
         if found:
             passed = self.processes.in_shares(lambda own: are_current(own, [found[i] for i in own]), list(found))
             for stale in (keys[i] for i, is_current in zip(found, passed, strict=True) if not is_current):
-                for name in map(digest, (stale, stale.uncut())):
+                for name in (stale.digest(), stale.uncut().digest()):
                     self._part_of.pop(name, None)
 
     def add_replies(self, replies: Mapping[ReplyKey, Reply]) -> None:
@@ -77,7 +77,8 @@ class Store:
         for _, part in self._reply_parts():
             for row in part.itertuples():
                 opening = tuple(json.loads(row.opening))
-                key = ReplyKey(row.prompt, row.doses, row.horizon, row.loop_length, row.draw, opening)
+                sampling = getattr(row, "sampling", "")
+                key = ReplyKey(row.prompt, row.doses, row.horizon, row.loop_length, row.draw, opening, sampling)
                 if wanted(key):
                     yield key, _as_reply(row.text, row.stop, row.tokens, row.cuts, row.cosine)
 
@@ -111,7 +112,7 @@ class Store:
 
     def _find(self, key: ReplyKey) -> str | None:
         """The digest under which a reply is stored. One that ran to its end also serves where it may be cut short."""
-        return next((name for name in map(digest, (key, key.uncut())) if name in self._part_of), None)
+        return next((name for name in map(ReplyKey.digest, (key, key.uncut())) if name in self._part_of), None)
 
     def _load(self, keys: Sequence[ReplyKey]) -> dict[int, Reply]:
         stored = {i: name for i, key in enumerate(keys) if (name := self._find(key))}
@@ -132,7 +133,7 @@ def _as_row(key: ReplyKey, reply: Reply) -> dict[str, object]:
     if reply.stop != StopReason.COLLAPSE:
         key = key.uncut()
     return {
-        "key": digest(key),
+        "key": key.digest(),
         **key._asdict(),
         "opening": json.dumps(key.opening),
         "text": reply.text,

@@ -5,18 +5,15 @@ from collections.abc import Mapping
 import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
-from tl_window.behaviors.functions import ReplyTest
 from tl_window.core.arguments import checked
 from tl_window.core.prompts import Prompts
 from tl_window.core.stats import wilson
 from tl_window.core.targets import TargetLike
 from tl_window.measure.experiments import Condition, Experiment
 from tl_window.measure.search import find_windows
-from tl_window.measure.sweeps import DOSE_COLUMNS, Sweep
-from tl_window.measure.tables import gated, rates, scores_of
+from tl_window.measure.tables import rates
 from tl_window.measure.verdicts import UNMEASURED, Verdict, is_unreadable
 from tl_window.model.subject import Subject
-from tl_window.scoring.detectors import DetectorScorer
 from tl_window.storage.result import Result
 
 
@@ -65,13 +62,6 @@ class Affordance(Result, kind="Affordance"):
         if moved.any(axis=None) and not moved.target.all():
             return "prompt-affordance amplification"
         return "partial controller" if moved.target.all() else "no gate found"
-
-
-class Capability(Result, kind="Capability"):
-    """Per target and dose: the share `hit` (leverage), and the `rate` that is also coherent and capable (reach)."""
-
-    def summary(self) -> str:
-        return f"the behaviour outruns capability by at most {(self._table.hit - self._table.rate).max():.2f}"
 
 
 @checked
@@ -124,14 +114,3 @@ def affordance(
     replies = pd.concat(experiment.table(conditions).assign(group=name) for name, experiment in experiments.items())
     table = rates(replies, ["group", "condition"], subject.criteria.confidence)
     return Affordance(table, subject.settings("affordance", behavior, target=str(found), g=g), replies=replies)
-
-
-@checked
-def capability(sweep: Sweep, capable: ReplyTest | None = None) -> Capability:
-    """Set the raw behaviour against replies that are also coherent and, by `capable(prompt, reply)`, do the task."""
-    table = gated(sweep.to_frame()).copy()
-    if capable is not None:
-        table["coherent"] &= scores_of(table, DetectorScorer(capable), DOSE_COLUMNS).fillna(False)
-    found = rates(table, DOSE_COLUMNS, sweep.settings.criteria.confidence).rename(columns={"coherent": "capable"})
-    found.insert(2, "cosine", sweep.cosines_of(found))
-    return Capability(found, sweep.settings.for_call("capability"))

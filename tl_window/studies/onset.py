@@ -114,7 +114,7 @@ def surface(sweep: Sweep, detect: Detector | Behavior | None = None, horizons: S
         onset_by_dose = onset_of(np.nan_to_num(shares.mean(-1)))
         for g, cosine, own, onset in zip(response.g, response.cosine, shares, onset_by_dose, strict=True):
             dose = {**branch, "g": g, "cosine": cosine}
-            counts = {"n": np.isfinite(own).sum(-1), "count": np.nansum(own, -1).astype(int)}
+            counts = {"n": np.isfinite(own).sum(-1), "count": np.nansum(own, -1)}
             counts_by_dose.append(pd.DataFrame({**dose, "tau": lengths, **counts}))
             drawn = onset_of(resampled_rates(own, criteria.resamples, criteria.seed))
             low, high = edge_interval(drawn, criteria.confidence) if np.isfinite(own).all() else (np.nan, np.nan)
