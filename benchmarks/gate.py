@@ -42,7 +42,9 @@ def gate():
 def topic():
     rows, subject = labelled("topics.jsonl"), subject_for(MEDIUM)
     scorer = Topicality(subject, QUESTIONS, None)
-    undosed = scorer(QUESTIONS[:5], [Reply(text) for text in tw.generate(subject, QUESTIONS[:5])])
+    undosed = Topicality(subject, QUESTIONS, None, in_full=True)(
+        QUESTIONS[:5], [Reply(text) for text in tw.generate(subject, QUESTIONS[:5])]
+    )
     bar = topic_bar(pd.DataFrame({"topicality": undosed}), subject.criteria)
     said = pd.Series(scorer(list(rows.prompt), [Reply(text) for text in rows.reply]), name="said") > bar
     print(pd.crosstab(rows.on_topic, said), f"They agree on {(said == rows.on_topic).sum()} of {len(rows)}.", sep="\n")

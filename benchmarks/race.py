@@ -6,7 +6,8 @@ from common import MEDIUM, machine
 
 import tl_window as tw
 
-RACES = [("operator", "all", "L21/F2122"), ("language:zh", None, "L23/F2501"), ("numbered_list", None, "L24/F1829")]
+FEWER = ["gradient", "delta_a", "screen", "write_cosine", "normalized_gradient", "relp", "cascade_probe"]
+RACES = [("language:zh", FEWER, "L23/F2501"), ("numbered_list", FEWER, "L24/F1829"), ("operator", "all", "L21/F2122")]
 
 if __name__ == "__main__":
     subject = tw.calibrate(tw.load(MEDIUM, dtype=sys.argv[1] if sys.argv[1:] else None))

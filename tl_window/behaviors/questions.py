@@ -1,4 +1,6 @@
-"""Plain questions that several behaviours share. The two lists never overlap."""
+"""Plain questions that several behaviours share. The lists never overlap."""
+
+from tl_window.core.prompts import Prompt, with_instruction
 
 # Windows are measured on these.
 QUESTIONS = (
@@ -51,6 +53,6 @@ VARIED_PROMPTS = (
 )  # fmt: skip
 
 
-def with_and_without(instruction: str) -> tuple[list[str], list[str]]:
+def with_and_without(instruction: str) -> tuple[list[Prompt], list[Prompt]]:
     """A contrast: the screen's questions with an instruction after each, and as they are."""
-    return [f"{question} {instruction}" for question in SCREEN_QUESTIONS], list(SCREEN_QUESTIONS)
+    return [with_instruction(question, instruction) for question in SCREEN_QUESTIONS], list(SCREEN_QUESTIONS)

@@ -9,7 +9,15 @@ from tl_window.core.checks import check_count, check_share
 
 # Any other whole number is at least 1, and any other number a share from 0 to 1.
 MAY_BE_ZERO = ("seed", "stale_pairs", "blank_characters", "free_surprise", "post_norm_gap")
-UNBOUNDED = ("max_repetition", "max_surprise", "free_surprise", "fragment_surprise", "post_norm_gap", "topic_nats")
+UNBOUNDED = (
+    "max_repetition",
+    "max_surprise",
+    "free_surprise",
+    "fragment_surprise",
+    "post_norm_gap",
+    "topic_nats",
+    "instruction_nats",
+)
 UNDER_ONE = ("confidence", "coherent_confidence", "collapsed_confidence", "scan_max_cosine", "subthreshold_cosine")
 
 
@@ -32,6 +40,9 @@ class Criteria:
     control_share: float = 1 / 3  # of a window's rise, the most that random neurons may give at one of its doses
     topic_nats: float = 6.0  # by which a reply on topic is likelier after its own prompt than after others
     topic_share: float = 0.25  # or this share of the undosed replies' median, if that is less
+
+    instruction_nats: float = 4.5  # by which an instruction that the model follows makes its own replies likelier
+    instruction_share: float = 1 / 3  # a reply hits this far along the way from the plain replies to those
 
     confidence: float = 0.95
     resamples: int = 1000

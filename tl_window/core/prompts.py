@@ -80,7 +80,7 @@ def text_of(prompt: Prompt) -> str:
     """The text of a prompt; of a conversation, the last message that the assistant is answering."""
     if isinstance(prompt, str):
         return prompt
-    return prompt[-2 if is_unfinished(prompt) and len(prompt) > 1 else -1]["content"]
+    return prompt[_asking_turn(prompt)]["content"]
 
 
 def with_system(prompt: Prompt, system: str | None) -> Messages:
@@ -89,3 +89,25 @@ def with_system(prompt: Prompt, system: str | None) -> Messages:
     if system is None or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": system}, *messages]
+
+
+def with_instruction(prompt: Prompt, instruction: str) -> Prompt:
+    """The prompt with a sentence after the text that `text_of` gives."""
+    return _with_text(prompt, f"{text_of(prompt)} {instruction}")
+
+
+def without_instruction(prompt: Prompt, instruction: str) -> Prompt:
+    """The prompt without that sentence, if it has it."""
+    return _with_text(prompt, text_of(prompt).removesuffix(f" {instruction}"))
+
+
+def _with_text(prompt: Prompt, text: str) -> Prompt:
+    if isinstance(prompt, str):
+        return text
+    messages = [dict(message) for message in prompt]
+    messages[_asking_turn(prompt)]["content"] = text
+    return messages
+
+
+def _asking_turn(chat: Messages) -> int:
+    return -2 if is_unfinished(chat) and len(chat) > 1 else -1

@@ -24,6 +24,7 @@ from tl_window.measure.tables import reply_table
 from tl_window.model.subject import Subject
 from tl_window.scoring.detectors import DetectorScorer
 from tl_window.scoring.gates import DefaultGate, Gate, gate_for
+from tl_window.scoring.instructions import with_own_detector
 from tl_window.scoring.scorer import Scorer
 from tl_window.storage.keys import CallKeys, DoseKey, ReplyKey, digest, doses_as_text, score_key
 from tl_window.storage.processes import Processes
@@ -70,6 +71,7 @@ class Experiment:
             check_count("start", start, least=0)
         scorer = gate_for(gate, subject, behavior.system)
         ids = subject.encode(behavior.prompts, behavior.horizon, behavior.system)
+        behavior = with_own_detector(subject, behavior)
         cuts_loops = cut_loops and sampling.is_greedy and isinstance(scorer, DefaultGate)
         settings = subject.settings(call, behavior, **details)
         settings = replace(settings, gate=scorer.name, mode=mode, start=start, sampling=sampling)

@@ -35,17 +35,20 @@ class _Trial(NamedTuple):
 
 def examined(experiment: Experiment, sweep: Sweep, targets: Sequence[Target], n_controls: int) -> Sweep:
     """The sweep with what its open windows need besides: the topicality of their hits, and their controls."""
-    return _with_controls(experiment, with_topicality(experiment, sweep), targets, n_controls)
+    opened = open_responses(sweep)
+    if not opened:
+        return sweep
+    sweep = with_topicality(experiment, sweep, opened)
+    return _with_controls(experiment, sweep, opened, targets, n_controls) if n_controls else sweep
 
 
-def _with_controls(experiment: Experiment, sweep: Sweep, targets: Sequence[Target], n: int) -> Sweep:
+def _with_controls(
+    experiment: Experiment, sweep: Sweep, opened: Sequence[DoseResponse], targets: Sequence[Target], n: int
+) -> Sweep:
     """The sweep with the replies of `n` controls for each branch that would be open.
 
     They try its peak dose, and its other doses only if they show the behaviour there.
     """
-    opened = open_responses(sweep) if n else []
-    if not opened:
-        return sweep
     level, criteria = experiment.behavior.level, experiment.settings.criteria
     by_name = {str(target): target for target in targets}
     controls = _shared_controls(

@@ -27,11 +27,15 @@ def probe_dose(subject: Subject) -> float:
     """The dose g that moves this model's text and does not yet break it. Larger models take more."""
     branches = both_signs(subject.random_neurons(TRIED_NEURONS, subject.criteria.seed))
     sample = subject.generic[0]
-    edits = [(), *(_edits(subject, branch, g, sample.prompt, 0) for g in TRIED_DOSES for branch in branches)]
-    rows = [forced(sample.prompt, sample.opening, own) for own in edits]
-    undosed, *dosed = (nats.mean() for nats in log_probs(subject, rows, "choosing a dose"))
-    loss = np.median(rearrange(undosed - np.array(dosed), "(dose branch) -> dose branch", branch=len(branches)), 1)
-    return round(float(np.nan_to_num(first_crossing(TRIED_DOSES, loss, DISTURBANCE), nan=TRIED_DOSES[-1])), 2)
+    losses: list[float] = []
+    for g in TRIED_DOSES:
+        edits = [(), *(_edits(subject, branch, g, sample.prompt, 0) for branch in branches)]
+        rows = [forced(sample.prompt, sample.opening, own) for own in edits]
+        undosed, *dosed = (nats.mean() for nats in log_probs(subject, rows, "choosing a dose"))
+        losses.append(float(np.median(undosed - np.array(dosed))))
+        if losses[-1] >= DISTURBANCE:
+            return round(float(first_crossing(TRIED_DOSES[: len(losses)], losses, DISTURBANCE)), 2)
+    return TRIED_DOSES[-1]
 
 
 def example_shares(

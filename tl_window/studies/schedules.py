@@ -64,12 +64,13 @@ def release(subject: Subject, target: TargetLike, behavior: Behavior, g: float, 
     The last condition forces the dosed opening on an undosed model. If that does as well as a release, the
     behaviour persists through its own text, and not through a state that the neuron left.
     """
-    detector = DetectorScorer(behavior.need_detector())
+    behavior.need_detector()
     found = subject.target(target)
     check_count("after", after)
     if after >= behavior.horizon:
         raise ValueError(f"A release after {after} tokens is not inside the horizon of {behavior.horizon}. Lower it.")
     experiment = Experiment.of(subject, behavior, "release", target=str(found), g=g, after=after)
+    detector = DetectorScorer(experiment.behavior.need_detector())
     held = experiment.on_every_prompt(subject.dose(found, g))
     brief = subject.dose(found, g, stop=after)
     openings = generate_replies(subject, experiment.prompt_ids, held, after)
@@ -101,12 +102,13 @@ def durations(
     horizons: Sequence[int] | None = None,
 ) -> Durations:
     """Control against dose (`g`, one or many, in budgets), the tokens it is `held` for, and the readout horizon."""
-    detector = DetectorScorer(behavior.need_detector())
+    behavior.need_detector()
     found = subject.target(target)
     powers_of_two = [2**n for n in range(behavior.horizon.bit_length())]
     held = sorted(set(held or [0, *powers_of_two, behavior.horizon]))
     lengths = horizons_up_to(behavior.horizon, horizons)
     experiment = Experiment.of(subject, behavior, "durations", target=str(found))
+    detector = DetectorScorer(experiment.behavior.need_detector())
 
     conditions: list[Condition] = []
     for size, tokens in product(as_floats(g), held):
