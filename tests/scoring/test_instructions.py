@@ -36,7 +36,7 @@ def test_the_evidence_is_plain_transformers_likelihood_ratio(llama):
         return logits.log_softmax(-1)[range(4), reply].numpy()
 
     nats, empty = _Evidence(llama.subject, "Rhyme.", None).by_length(PROMPTS[:2], ["abcdef", ""], 4)
-    assert nats == pytest.approx(np.cumsum(log_probs("Hi Rhyme.") - log_probs("Hi")), abs=1e-3)
+    assert nats == pytest.approx(np.cumsum(1.25 * log_probs("Hi Rhyme.") - log_probs("Hi")), abs=1e-3)
     assert list(empty) == [0]
 
 
@@ -46,8 +46,10 @@ def test_an_instruction_that_changes_nothing_is_refused_before_the_long_work(pla
     assert ran["rollout"] == 16 and ran["backward"] == 0
 
 
-def test_the_planted_cue_alone_finds_the_planted_controller(planted):
-    subject = tw.calibrate(planted.model, criteria=tw.Criteria(instruction_nats=0.5))  # its cue is worth about 1 nat
+def test_the_planted_cue_alone_finds_the_planted_controller():
+    model = tiny.planted_plain()
+    model.lm_head.weight *= 10  # so that its cue is worth many nats
+    subject = tw.calibrate(tiny.bridge(model, tiny.tokenizer(None)), criteria=tw.Criteria(max_surprise=20))
     found = tw.discover(subject, tw.Behavior.from_instruction("Shout!").but(horizon=20))
     assert found.controllers == [str(CONTROLLER)] and "likelihood ratio of 'Shout!'" in found.settings.behavior.detect
     coherent = found.sweep.to_frame().query("coherent")

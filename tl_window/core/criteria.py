@@ -42,7 +42,7 @@ class Criteria:
     topic_share: float = 0.25  # or this share of the undosed replies' median, if that is less
 
     instruction_nats: float = 4.5  # by which an instruction that the model follows makes its own replies likelier
-    instruction_share: float = 1 / 3  # a reply hits this far along the way from the plain replies to those
+    instruction_share: float = 1 / 3  # a reply hits with this share of what those usually have
 
     confidence: float = 0.95
     resamples: int = 1000

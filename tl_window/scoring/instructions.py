@@ -17,12 +17,14 @@ from tl_window.model.likelihoods import forced, log_probs
 from tl_window.model.subject import Subject
 
 OPENING_TOKENS = 12  # only these are read, if they hold most of the evidence when the model is asked
+# Above 1, because a plain ratio also favours an odd reply that is merely less unlikely after the instruction.
+TOLD_WEIGHT = 1.25
 SEPARATED_SHARE = 0.75  # of the contrast replies, that must fall on their own side of the threshold
 
 
 @dataclass(frozen=True)
 class _Evidence:
-    """log p(opening | prompt and instruction) − log p(opening | prompt), for the openings of replies."""
+    """1.25 log p(opening | prompt and instruction) − log p(opening | prompt), for the openings of replies."""
 
     subject: Subject
     instruction: str
@@ -38,7 +40,7 @@ class _Evidence:
             tokens = subject.engine.tokenizer.encode_reply(after_plain, reply)[:most_tokens]
             rows.append([forced(after_told, tokens), forced(after_plain, tokens)] if tokens else [])
         found = iter(log_probs(subject, [row for pair in rows for row in pair], "reading replies"))
-        return [np.cumsum(next(found) - next(found)) if pair else np.zeros(1) for pair in rows]
+        return [np.cumsum(TOLD_WEIGHT * next(found) - next(found)) if pair else np.zeros(1) for pair in rows]
 
 
 def with_own_detector(subject: Subject, behavior: Behavior) -> Behavior:
@@ -76,11 +78,10 @@ def _set_on_contrast(evidence: _Evidence, horizon: int) -> tuple[int, float]:
     early, in_all = (np.median(within(tokens)[0]) for tokens in (opening, horizon))
     tokens = opening if early >= max(in_all / 2, criteria.instruction_nats) else horizon
     with_it, without_it = within(tokens)
-    high, low = float(np.median(with_it)), float(np.median(without_it))
-    share = criteria.instruction_share
-    threshold = max(low + share * (high - low), share * criteria.instruction_nats)
+    usual = float(np.median(with_it))
+    threshold = criteria.instruction_share * usual
     separated = np.mean([*(with_it > threshold), *(without_it <= threshold)])
-    if high < criteria.instruction_nats or separated < SEPARATED_SHARE:
+    if usual < criteria.instruction_nats or separated < SEPARATED_SHARE:
         raise ValueError(
             f"This model does not follow {evidence.instruction!r}: it hardly changes its replies, such as "
             f"{answers[0][:80]!r}. Reword the instruction, use a larger model, or "
