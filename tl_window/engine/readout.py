@@ -1,7 +1,7 @@
 """What a pass gives back: the logits at the positions read, and whatever was watched on the way."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 from typing import Protocol, runtime_checkable
 
@@ -41,15 +41,16 @@ class Readout:
         return self.head.slabs(chunk, wanted)
 
     def logits(self) -> Float[Tensor, "read vocab"]:
-        wholes = [torch.cat([slab.logits for slab in self._slabs(chunk)], -1) for chunk in self._chunks()]
-        return torch.cat(wholes)[self.index]
+        return torch.cat([self._whole(chunk) for chunk in self._chunks()])[self.index]
 
     def logits_in_parts(self) -> Iterator[tuple[slice, Float[Tensor, "part vocab"]]]:
-        """The same for a few reads at a time."""
+        """The same for a few reads at a time, as tensors that the caller may overwrite."""
         most = states_at_once(self.states.device, has_head=False)
         for part in even_slices(len(self.index), ceil(len(self.index) / most)):
-            distinct, index = self.index[part].unique(return_inverse=True)
-            yield part, replace(self, states=self.states[distinct], index=index).logits()
+            yield part, self._whole(self.unembed(self.states[self.index[part]]))
+
+    def _whole(self, chunk: Float[Tensor, "chunk d"]) -> Float[Tensor, "chunk vocab"]:
+        return torch.cat([slab.logits for slab in self._slabs(chunk)], -1)
 
     def greedy(self) -> list[int]:
         """Each read's likeliest token, or `NOT_FINITE`. This is a decode step's one wait for the device."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tl_window.core.sampling import Sampling
+from tl_window.core.stats import Ints
 from tl_window.engine.devices import sent_to
 from tl_window.engine.readout import NOT_FINITE, Readout
 from tl_window.engine.rows import Row
@@ -34,7 +35,7 @@ class Sampler:
         rows = np.array(live)
         return torch.cat([self._draw(logits, rows[part]) for part, logits in readout.logits_in_parts()]).tolist()
 
-    def _draw(self, logits: Float[Tensor, "row vocab"], rows: np.ndarray) -> Int[Tensor, "row"]:
+    def _draw(self, logits: Float[Tensor, "row vocab"], rows: Ints) -> Int[Tensor, "row"]:
         top = logits.amax(-1, keepdim=True)
         weights = logits.float().sub_(top).div_(max(self._sampling.temperature, 1e-30)).exp_()
         tokens = self._race(weights, rows)
@@ -42,9 +43,7 @@ class Sampler:
             self._redraw_the_tail(tokens, weights, rows)
         return tokens.where(top[:, 0].isfinite(), NOT_FINITE)
 
-    def _redraw_the_tail(
-        self, tokens: Int[Tensor, "row"], weights: Float[Tensor, "row vocab"], rows: np.ndarray
-    ) -> None:
+    def _redraw_the_tail(self, tokens: Int[Tensor, "row"], weights: Float[Tensor, "row vocab"], rows: Ints) -> None:
         """A token is outside top-p if the likelier ones have that much already. It is then drawn again from those,
         which is exact, and spares sorting the vocabulary."""
         limits = self._sampling.top_p * weights.sum(-1)
@@ -56,14 +55,15 @@ class Sampler:
             if len(unsettled):
                 tokens[unsettled] = self._race(weights, rows[unsettled.tolist()])
 
-    def _race(self, weights: Float[Tensor, "row vocab"], rows: np.ndarray) -> Int[Tensor, "row"]:
+    def _race(self, weights: Float[Tensor, "row vocab"], rows: Ints) -> Int[Tensor, "row"]:
         """Draw in proportion to the weights: first a block of tokens, and then a token in it.
 
         Each choice is the largest weight over an exponential time. Unlike a search in cumulative sums, that is not
         upset by the rounding that comes with another batch; and in two steps it takes few random numbers.
         """
         n_blocks = ceil(weights.shape[1] / BLOCK)
-        padded = pad(weights, (0, n_blocks * BLOCK - weights.shape[1]))
+        missing = n_blocks * BLOCK - weights.shape[1]
+        padded = pad(weights, (0, missing)) if missing else weights
         blocks = rearrange(padded, "row (block token) -> row block token", token=BLOCK)
         drawn = np.stack([self._generators[row].standard_exponential(n_blocks + BLOCK) for row in rows])
         times = sent_to(weights.device, torch.from_numpy(drawn).float())
