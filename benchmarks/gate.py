@@ -1,4 +1,7 @@
-"""The gates, and `on_topic`, against model-labelled replies. Usage: python benchmarks/gate.py [gate] [topic]"""
+"""The gates, and `on_topic`, against model-labelled replies.
+
+Usage: python benchmarks/gate.py [gate] [sampled] [topic]
+"""
 
 import sys
 from pathlib import Path
@@ -39,6 +42,12 @@ def gate():
     print(wrong[wrong.default][["model", "held_out", "coherent", "reply"]].to_string())
 
 
+def sampled():
+    for name, rows in labelled("sampled.jsonl").groupby("model"):
+        passed = pd.Series(tw.coherent(subject_for(name), list(rows.prompt), list(rows.reply)), rows.index)
+        print(f"{name}: {passed.sum()} of {len(rows)} pass.", *map(repr, rows.reply[~passed]), sep="\n")
+
+
 def topic():
     rows, subject = labelled("topics.jsonl"), subject_for(MEDIUM)
     scorer = Topicality(subject, QUESTIONS, None)
@@ -51,5 +60,5 @@ def topic():
 
 
 if __name__ == "__main__":
-    for section in sys.argv[1:] or ["gate", "topic"]:
-        {"gate": gate, "topic": topic}[section]()
+    for section in sys.argv[1:] or ["gate", "sampled", "topic"]:
+        {"gate": gate, "sampled": sampled, "topic": topic}[section]()

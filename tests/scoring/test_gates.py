@@ -125,3 +125,9 @@ def test_a_sweeps_gate_builds_on_its_rollouts_and_agrees_with_the_gate_alone(pla
 )
 def test_each_sign_of_plain_collapse_answers_to_its_criterion(text, lenient):
     assert repetition(text, tw.Criteria(**lenient)) < repetition(text, tw.Criteria()) == 1
+
+
+def test_sampled_replies_that_read_well_pass_the_gate(smol):
+    rows = pd.read_json(DATA / "sampled.jsonl", lines=True).query("model.str.contains('135M')")
+    passed = tw.coherent(smol, list(rows.prompt), list(rows.reply))
+    assert len(passed) > 50 and sum(passed) >= 0.97 * len(passed)
