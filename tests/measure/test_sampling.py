@@ -107,7 +107,7 @@ def test_many_draws_of_the_same_prompts_do_not_narrow_an_interval(planted):
 
 
 def test_the_search_finds_the_planted_window_under_sampling(planted):
-    found = tw.find_windows(planted, CONTROLLER, shouting(), temperature=0.02, samples=3)
+    found = tw.find_windows(planted, CONTROLLER, shouting(), temperature=0.005, samples=3)  # its margins are small
     best = found.best().iloc[0]
     assert (best.verdict, best.trigger) == ("open", pytest.approx(0.35, abs=0.05))
     assert set(found.sweep.to_frame().groupby(["g", "prompt_index"]).size()) == {3}

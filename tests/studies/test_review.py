@@ -49,6 +49,9 @@ def test_a_saved_direction_is_dosed_again_with_its_schedule(planted, tmp_path):
     back = tw.read(tmp_path / "found")
     assert back.doses == [tw.Dose(direction, 0.5, start=0), tw.Dose(CONTROLLER, 0.5, start=0)]
     assert list(tw.confirm(planted, back, FRESH).to_frame().rate) == [1, 1]
+    del back.tables["targets"]["vector"]  # as in format 1
+    with pytest.raises(ValueError, match="does not hold the vector of L0/a/b"):
+        tw.confirm(planted, back, FRESH)
 
 
 def test_confirming_needs_new_prompts_and_the_same_model(planted, llama, found):

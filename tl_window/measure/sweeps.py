@@ -89,8 +89,13 @@ class Sweep(Result, kind="Sweep"):
     def dose(self, target: TargetLike, g: float) -> Dose:
         """A dose of one of the targets, given as this sweep gave it."""
         about = self.tables["targets"].set_index("target").loc[str(target)]
-        vector = about.get("vector")
-        found = Direction(about.layer, vector, str(target).partition("/")[2]) if vector else as_target(target)
+        name = str(target).partition("/")[2]
+        if vector := about.get("vector"):
+            found: Target = Direction(about.layer, vector, name)
+        elif name.removeprefix("F").isdigit():
+            found = as_target(target)
+        else:
+            raise ValueError(f"This result does not hold the vector of {target}. Find its window again.")
         return Dose(found, g, about["mode"], self.settings.start)
 
     def only(self, targets: Sequence[TargetLike]) -> "Sweep":

@@ -38,13 +38,8 @@ def finished_so_far(settings: Settings, keys: CallKeys, store: Store) -> Sweep:
     def is_wanted(key: ReplyKey) -> bool:
         decoded_alike = key.horizon == settings.behavior.horizon and key.loop_length in (0, keys.loop_length)
         drawn_alike = key.sampling == settings.sampling.key and key.draw < settings.sampling.samples
-        return (
-            decoded_alike
-            and drawn_alike
-            and key.prompt in prompt_numbers
-            and not key.opening
-            and label(key.doses) is not None
-        )
+        is_asked = key.prompt in prompt_numbers and not key.opening and label(key.doses) is not None
+        return decoded_alike and drawn_alike and is_asked
 
     replies: dict[ReplyKey, Reply] = {}
     for key, reply in store.all_replies(is_wanted):

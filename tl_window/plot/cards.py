@@ -13,8 +13,7 @@ EFFECTS = {1: "promotes", -1: "suppresses"}
 def card(description: Result, heading: str) -> str:
     contexts = _strongest(description)
     lines = [
-        line_of(f"{row.place}, {row.activation:+.3g} (g = {row.g:+.2f})", row.text, row.cuts, row.activations)
-        for row in contexts.itertuples()
+        line_of(f"{row.place}, g = {row.g:+.2f}", row.text, row.cuts, row.activations) for row in contexts.itertuples()
     ]
     view = TokenView("Strongest contexts", lines, contexts.activation.abs().max() if lines else 1.0)
     return render(
