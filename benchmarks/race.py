@@ -6,14 +6,14 @@ from common import MEDIUM, machine
 
 import tl_window as tw
 
-FEWER = ["gradient", "delta_a", "screen", "write_cosine", "normalized_gradient", "relp", "cascade_probe"]
-RACES = [("language:zh", FEWER, "L23/F2501"), ("numbered_list", FEWER, "L24/F1829"), ("operator", "all", "L21/F2122")]
+RANKERS = ["gradient", "delta_a", "screen", "write_cosine", "normalized_gradient", "relp", "cascade_probe"]
+KNOWN = {"operator": "L21/F2122", "language:zh": "L23/F2501", "numbered_list": "L24/F1829"}
 
 if __name__ == "__main__":
     subject = tw.calibrate(tw.load(MEDIUM, dtype=sys.argv[1] if sys.argv[1:] else None))
     print(machine())
-    for name, rankers, known in RACES:
-        result = tw.compare(subject, tw.behaviors.named(name), k=8, rankers=rankers, known=[known])
+    for name, known in KNOWN.items():
+        result = tw.compare(subject, tw.behaviors.named(name), k=8, rankers=RANKERS, known=[known])
         ranks = result.tables["ranks"].pivot(index="ranker", columns="target", values="rank")
         print(
             result,
