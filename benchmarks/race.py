@@ -13,7 +13,9 @@ if __name__ == "__main__":
     subject = tw.calibrate(tw.load(MEDIUM, dtype=sys.argv[1] if sys.argv[1:] else None))
     print(machine())
     for name, known in KNOWN.items():
-        result = tw.compare(subject, tw.behaviors.named(name), k=8, rankers=RANKERS, known=[known])
+        result = tw.compare(
+            subject, tw.behaviors.named(name), k=8, rankers="all" if name == "operator" else RANKERS, known=[known]
+        )
         ranks = result.tables["ranks"].pivot(index="ranker", columns="target", values="rank")
         print(
             result,
