@@ -63,7 +63,11 @@ def confirm(
     table = pd.merge(peaks, dosed, on=DOSE_COLUMNS).assign(baseline=measured.rate[0])
     fault = baseline_fault(undosed, experiment.settings)
     table["holds"] = (table.rate >= behavior.level) & (fault is None)
-    caution = fault_reason(fault, undosed) if fault else "" if doses else "None of these windows is open."
+    caution = ""
+    if fault:
+        caution = fault_reason(fault, undosed)
+    elif not doses:
+        caution = "None of these windows is open."
     return Confirmation(table, experiment.settings.with_details(caution=caution), replies=replies)
 
 

@@ -49,7 +49,7 @@ class Identity:
 
 def setting_changes(last: Settings, now: Settings) -> Iterator[str]:
     """The differences in the settings under which the same dose would give another reply."""
-    if last.model.weights != now.model.weights and last.model.name != now.model.name:
+    if _is_another_model(last, now):
         yield f"the model was {last.model.name}, now {now.model.name}"
     if last.model.dtype != now.model.dtype:
         yield f"the dtype was {last.model.dtype}, now {now.model.dtype}"
@@ -70,8 +70,12 @@ def refuse_if_changed(folder: Path, changes: Sequence[str]) -> None:
 
 def check_same_model(found_on: Settings, now: Settings) -> None:
     """Refuse to carry a result's neurons to another model. Its dtype may differ."""
-    if found_on.model.weights != now.model.weights and found_on.model.name != now.model.name:
+    if _is_another_model(found_on, now):
         raise ValueError(
             f"These windows were found on {found_on.model.name}, and this subject is {now.model.name}, whose neurons "
             "are others. Load that model, or give the doses themselves to tw.sweep."
         )
+
+
+def _is_another_model(last: Settings, now: Settings) -> bool:
+    return last.model.weights != now.model.weights and last.model.name != now.model.name

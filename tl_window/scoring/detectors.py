@@ -47,8 +47,10 @@ def _one_each(verdicts: object, replies: int) -> list[object]:
 
 def can_read(detect: Detector | None, prompts: Sequence[Prompt]) -> bool:
     """Whether a detector takes replies to these prompts. Some know only the prompts that they were written for."""
-    if detect is None or isinstance(detect, Instructed):
-        return detect is not None
+    if detect is None:
+        return False
+    if isinstance(detect, Instructed):
+        return True
     scorer = DetectorScorer(detect)
     try:
         scorer(prompts, [Reply("Yes, the answer is 12.")] * len(prompts))

@@ -156,8 +156,6 @@ def _weakness(context: Context) -> float:
 def _batches(texts: Prompts) -> Iterator[list[Prompt]]:
     """An iterator is never held whole, so it may be of any length."""
     stream = texts if isinstance(texts, Iterator) else iter(as_prompts(texts, "texts"))
-    batch = list(islice(stream, TEXTS_AT_ONCE))
-    while True:
+    yield as_prompts(list(islice(stream, TEXTS_AT_ONCE)), "texts")  # which refuses an empty one
+    while batch := list(islice(stream, TEXTS_AT_ONCE)):
         yield as_prompts(batch, "texts")
-        if not (batch := list(islice(stream, TEXTS_AT_ONCE))):
-            return
