@@ -63,13 +63,25 @@ POST_NORM = {"gemma2", "gemma3", "olmo2"}  # a norm follows the MLP
 LAYER_NORM = {"gpt2", "neox"}  # the norms subtract the mean
 BRIDGE_ONLY = {"qwen3_5", "smollm3", "granite"}  # TransformerLens 3.9 has no HookedTransformer for them
 OWN_HOOKS = {("qwen3_5", "bridge"), ("olmo2", "hooked")}  # the fast route does not fit
+_ROUTED = _GROUPED | {"intermediate_size": 12, "num_experts_per_tok": 2}
+_BESIDE_DENSE = _GROUPED | {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": lambda: hf.MixtralConfig(**_ROUTED, num_local_experts=4),
+    "qwen3_moe": lambda: hf.Qwen3MoeConfig(**_BESIDE_DENSE, num_experts=4, mlp_only_layers=[0]),
+    "olmoe": lambda: hf.OlmoeConfig(**_SIZE | {"intermediate_size": 12}, num_experts=4, num_experts_per_tok=2),
+    "granite_moe": lambda: hf.GraniteMoeConfig(**_ROUTED, **_MULTIPLIERS, num_local_experts=4),
+    "gpt_oss": lambda: hf.GptOssConfig(**_ROUTED, num_local_experts=4, sliding_window=8),
+    "qwen2_moe": lambda: hf.Qwen2MoeConfig(**_BESIDE_DENSE, num_experts=4, shared_expert_intermediate_size=20),
+    "glm4_moe": lambda: hf.Glm4MoeConfig(**_BESIDE_DENSE, n_routed_experts=4, routed_scaling_factor=2.5),
+}
+WITH_SHARED = {"qwen2_moe", "glm4_moe"}  # they have a shared expert, numbered 4
 OTHER_CONFIGS = {
+    **MIXTURES,
+    "flex_olmo": lambda: hf.FlexOlmoConfig(**_SIZE, num_experts=4, num_experts_per_tok=2),
     "square": lambda: hf.LlamaConfig(**_GROUPED | {"intermediate_size": 32}),
     "square_conv": lambda: hf.GPT2Config(**_SIZE, n_inner=32),
     "opt": lambda: hf.OPTConfig(**_SIZE, ffn_dim=48, init_std=0.2),
     "gptj": lambda: hf.GPTJConfig(**_SIZE, rotary_dim=4),
-    "mixtral": lambda: hf.MixtralConfig(**_GROUPED, num_local_experts=2, num_experts_per_tok=1),
-    "granite_moe": lambda: hf.GraniteMoeConfig(**_GROUPED, **_MULTIPLIERS, num_local_experts=2, num_experts_per_tok=1),
     "wide_vocabulary": lambda: hf.LlamaConfig(**_GROUPED | {"vocab_size": 150_000}),
     "longrope": lambda: hf.Phi3Config(
         **_SIZE,
@@ -129,8 +141,8 @@ def plain(family):
     torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config((CONFIGS | OTHER_CONFIGS)[family](), attn_implementation="eager").eval()
     with torch.no_grad():
-        for weight in model.parameters():
-            if weight.ndim == 1:
+        for name, weight in model.named_parameters():
+            if weight.ndim == 1 or name.endswith("_bias"):
                 weight += 0.1 * torch.randn_like(weight)
     model.config.architectures = [type(model).__name__]
     model.generation_config.eos_token_id = [1, 3]

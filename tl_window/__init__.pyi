@@ -6,6 +6,7 @@ from .behaviors.functions import BatchDetector as BatchDetector, GroupDetector a
 from .behaviors.prompt_files import read_prompts as read_prompts
 from .core import stats as stats
 from .core.criteria import Criteria as Criteria
+from .core.directions import Direction as Direction
 from .core.doses import Dose as Dose, Pin as Pin
 from .core.geometry import (
     dose_at as dose_at,
@@ -13,7 +14,7 @@ from .core.geometry import (
     ladder as ladder,
     participation_ratio as participation_ratio,
 )
-from .core.targets import Direction as Direction, Neuron as Neuron
+from .core.targets import Neuron as Neuron
 from .engine import load as load
 from .jobs.confirmation import confirm as confirm
 from .jobs.descriptions import describe as describe
@@ -28,6 +29,7 @@ from .measure.verdicts import Verdict as Verdict
 from .measure.window_tables import Windows as Windows, windows as windows
 from .model.calibration import calibrate as calibrate
 from .model.hooks import cosine as cosine, inject as inject, pin as pin
+from .model.saes import Features as Features
 from .model.subject import Subject as Subject
 from .ranking import rankers as rankers
 from .ranking.attribution import Attribution as Attribution, attribute as attribute

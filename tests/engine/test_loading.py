@@ -16,10 +16,14 @@ def test_a_plain_transformers_model_is_told_how_to_wrap_itself():
         tw.calibrate(tiny.plain("llama"))
 
 
-def test_a_mixture_of_experts_has_no_neurons_but_takes_directions():
-    subject = tw.calibrate(tiny.bridge(tiny.plain("mixtral")), tiny.PROMPTS)
-    with pytest.raises(ValueError, match="mixture of experts"):
-        subject.budget("L1/F0")
+def test_a_mixture_whose_experts_are_quantised_has_no_neurons_but_takes_directions():
+    model = tiny.bridge(tiny.plain("mixtral"))
+    for block in model.blocks:
+        del block.mlp.original_component.experts.is_transposed  # as in the classes that the quantisers swap in
+    model.original_model.set_experts_implementation("eager")
+    subject = tw.calibrate(model, tiny.PROMPTS, fast=False)
+    with pytest.raises(ValueError, match="mixture of experts whose weights cannot be read"):
+        subject.budget("L1/E0/F0")
     dose = [tw.Dose(tw.Direction(1, torch.arange(32.0)), 0.8)]
     assert tw.generate(subject, "Hi", dose, 4) == [tiny.reference_reply(tiny.plain("mixtral"), subject, "Hi", dose, 4)]
 
@@ -38,10 +42,6 @@ def test_an_encoder_is_refused(tmp_path):
 def test_a_model_that_does_not_exist_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"Could not load the model .*nowhere"):
         tw.load(tmp_path / "nowhere")
-
-
-def test_a_mixture_of_experts_with_no_hooks_of_the_users_takes_the_fast_route():
-    assert tw.calibrate(tiny.bridge(tiny.plain("granite_moe")), PROMPTS).route == "fast"
 
 
 class Quantised(torch.nn.Module):

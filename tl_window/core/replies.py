@@ -44,7 +44,8 @@ class UndosedResiduals:
 class Reply:
     """A reply's `text`, and its `tokens` without the end token. `cuts` says where each token ends in the text.
 
-    `cosine` is the residual's mean cosine with the dosed write. A reply known only as text has no tokens.
+    `cosine` is the residual's mean cosine with the dosed write. Under a dose of an expert's activation, `routed` is the
+    share of the steps that went to that expert. A reply known only as text has no tokens.
     """
 
     text: str
@@ -52,6 +53,7 @@ class Reply:
     tokens: Tokens = ()
     cuts: tuple[int, ...] = ()
     cosine: float = math.nan
+    routed: float = math.nan
     undosed: UndosedResiduals | None = field(default=None, compare=False, repr=False)
 
     def opening(self, length: int) -> "Reply":

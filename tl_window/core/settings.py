@@ -26,6 +26,7 @@ SAVED_NAMES = {
     "gate",
     "mode",
     "start",
+    "positions",
     "sampling",
 }
 
@@ -104,6 +105,7 @@ class Settings:
     gate: str | None = None
     mode: Mode | None = None
     start: int | None = None
+    positions: tuple[int, ...] | None = None
     sampling: Sampling = GREEDY
     details: Mapping[str, object] = field(default_factory=dict)
 
@@ -112,6 +114,11 @@ class Settings:
         if self.behavior_if_any is None:
             raise ValueError("This result was made without a behaviour.")
         return self.behavior_if_any
+
+    @property
+    def candidates(self) -> str:
+        """What a search chose among, in a word."""
+        return "features" if "among" in self.details else "neurons"
 
     def detail(self, name: str, kind: type[T]) -> T:
         """One of the details, which must be of this kind."""
@@ -144,6 +151,8 @@ class Settings:
             meta["behavior"] = vars(self.behavior_if_any)
         if not self.sampling.is_greedy:
             meta["sampling"] = asdict(self.sampling)
+        if self.positions is not None:
+            meta["positions"] = self.positions
         meta.update(call=self.call, gate=self.gate, mode=self.mode, start=self.start, **self.details)
         return plain(meta)
 
@@ -161,6 +170,7 @@ class Settings:
             gate=rest.pop("gate", None),
             mode=rest.pop("mode", None),
             start=rest.pop("start", None),
+            positions=tuple(rest.pop("positions", ())) or None,
             sampling=Sampling(**rest.pop("sampling", {})),
             details=rest,
         )

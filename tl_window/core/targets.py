@@ -1,29 +1,30 @@
 """What can be dosed: a neuron, or any direction."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
-import torch
-from jaxtyping import Float
-from numpy.typing import ArrayLike
 from torch import Tensor
 
-from tl_window.core.checks import check_count
+from tl_window.core.directions import Direction
 from tl_window.core.wording import worded
 
 
 @dataclass(frozen=True, order=True)
 class Neuron:
-    """One MLP neuron, by zero-based layer and index. It prints as `L21/F2122`."""
+    """One MLP neuron, by zero-based layer and index. It prints as `L21/F2122`.
+
+    In a mixture it is a neuron of one `expert`, and prints as `L12/E3/F40`. A shared expert follows the routed ones.
+    """
 
     layer: int
     index: int
+    expert: int | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name in ("layer", "index") if self.expert is None else ("layer", "index", "expert"):
+            value = getattr(self, name)
             if not (isinstance(value, Integral | Tensor) and int(value) == value):
                 raise ValueError(f"A neuron's {name} must be a whole number, not {value!r}.")
             object.__setattr__(self, name, int(value))
@@ -34,39 +35,13 @@ class Neuron:
         return str(self)
 
     def __repr__(self) -> str:
-        return f"L{self.layer}/F{self.index}"
+        return f"{neuron_prefix(self.layer, self.expert)}{self.index}"
 
 
-class Direction:
-    """Any vector added to the residual that leaves `layer`: a steering vector, an SAE decoder row.
+class DirectionName(str):
+    """A direction's name that brings the direction along, so that it serves as a target just as a neuron's does."""
 
-    Its length does not matter to a dose in budgets. It prints as `L12/name`, or with a digest of its values.
-    """
-
-    def __init__(self, layer: int, vector: Tensor | ArrayLike, name: str | None = None) -> None:
-        check_count("A direction's layer", layer, least=0)
-        self.layer = int(layer)
-        self.vector: Float[Tensor, "d_model"] = torch.as_tensor(vector).detach().float().cpu().clone()
-        if self.vector.ndim != 1:
-            raise ValueError(f"A direction is one vector [d_model], not of shape {list(self.vector.shape)}.")
-        if not self.vector.isfinite().all() or not self.vector.any():
-            raise ValueError("A direction that is zero or not finite has no budget. Pass a non-zero, finite vector.")
-        self.digest = hashlib.sha256(self.vector.numpy().tobytes()).hexdigest()[:16]
-        self.name = name or f"D{self.digest}"
-
-    @property
-    def key(self) -> str:
-        """What tells this target from every other of the same model, which its name alone does not."""
-        return f"{self}#{self.digest[:8]}"
-
-    def __repr__(self) -> str:
-        return f"L{self.layer}/{self.name}"
-
-    def __hash__(self) -> int:
-        return hash((self.layer, self.digest))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Direction) and (str(self), self.digest) == (str(other), other.digest)
+    direction: Direction
 
 
 Target = Neuron | Direction
@@ -86,13 +61,44 @@ def both_signs(targets: Iterable[Target]) -> list[Branch]:
     return [Branch(target, sign) for target in targets for sign in (1, -1)]
 
 
+def name_of(target: Target) -> str:
+    """A target's name, which `as_target` turns back into it."""
+    if isinstance(target, Neuron):
+        return str(target)
+    name = DirectionName(target)
+    name.direction = target
+    return name
+
+
+def neuron_prefix(layer: int, expert: int | None) -> str:
+    """A neuron's name without its index."""
+    return f"L{layer}/F" if expert is None else f"L{layer}/E{expert}/F"
+
+
+def neuron_named(name: str) -> Neuron | None:
+    """The neuron that a name such as `"L21/F2122"` or `"L12/E3/F40"` stands for, if it is such a name."""
+    match = re.fullmatch(r"L(\d+)(?:/E(\d+))?/F(\d+)", name.strip(), re.IGNORECASE)
+    return None if match is None else Neuron(int(match[1]), int(match[3]), int(match[2]) if match[2] else None)
+
+
+def expert_of(target: TargetLike) -> int | None:
+    """The expert that a neuron belongs to; None for any other target."""
+    neuron = neuron_named(target) if isinstance(target, str) else target
+    return neuron.expert if isinstance(neuron, Neuron) else None
+
+
 def as_target(target: TargetLike) -> Target:
     """Read `"L21/F2122"` as a neuron; pass a neuron or direction through."""
     if isinstance(target, Neuron | Direction):
         return target
-    if isinstance(target, str) and (match := re.fullmatch(r"L(\d+)/F(\d+)", target.strip(), re.IGNORECASE)):
-        return Neuron(int(match[1]), int(match[2]))
-    examples = worded('"L21/F2122", tw.Neuron(21, 2122) or tw.Direction(layer, vector)', "a neuron such as L21/F2122")
+    if isinstance(target, DirectionName):
+        return target.direction
+    if isinstance(target, str) and (neuron := neuron_named(target)):
+        return neuron
+    examples = worded(
+        '"L21/F2122", "L12/E3/F40" or tw.Direction(layer, vector); a result gives its own with .target(name)',
+        "a neuron such as L21/F2122 or L12/E3/F40, or a vector's .gguf or .safetensors file",
+    )
     raise ValueError(f"{target!r:.80} is not a target. Write {examples}.")
 
 

@@ -1,9 +1,10 @@
 """One view of both TransformerLens models, `HookedTransformer` and `TransformerBridge`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import PurePath
 from threading import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from tl_window.core.targets import Neuron
 from tl_window.engine.neurons import MERGE, BlockNeurons, is_adapter
 from tl_window.engine.rows import Site
 
@@ -20,16 +22,30 @@ _LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[object]] = WeakKeyDi
 
 @dataclass(frozen=True)
 class Sizes:
-    """`widths` has each layer's number of neurons: 0 where it lacks one dense MLP. `context` is in tokens.
+    """`widths` has each layer's number of neurons, and `expert_widths` each of its experts', if it is a mixture.
 
-    `centred` says that the model uses LayerNorm, so that its later layers cannot see a vector's mean.
+    `context` is in tokens. `centred` says that the model uses LayerNorm, which hides a vector's mean from later layers.
     """
 
     n_layers: int
     d_model: int
     context: int
     widths: tuple[int, ...]
+    expert_widths: tuple[tuple[int, ...], ...]
     centred: bool
+
+    @property
+    def dense_widths(self) -> list[int]:
+        """Each layer's number of neurons; 0 for a mixture."""
+        return [0 if experts else width for width, experts in zip(self.widths, self.expert_widths, strict=True)]
+
+    def experts(self, layer: int) -> Sequence[int | None]:
+        """The numbers of a layer's experts. A dense layer has the one expert None."""
+        return range(len(self.expert_widths[layer])) or [None]
+
+    def column(self, neuron: Neuron) -> int:
+        """A neuron's number among all of its layer's."""
+        return sum(self.expert_widths[neuron.layer][: neuron.expert]) + neuron.index
 
 
 class ModelAdapter:
@@ -45,6 +61,7 @@ class ModelAdapter:
             d_model=model.cfg.d_model,
             context=model.cfg.n_ctx,
             widths=tuple(neurons.width for neurons in self.neurons),
+            expert_widths=tuple(neurons.expert_widths for neurons in self.neurons),
             centred=model.cfg.normalization_type in ("LN", "LNPre"),
         )
 
@@ -66,11 +83,28 @@ class ModelAdapter:
 
     def hook_name(self, site: Site) -> str:
         """The hook point at which a site is dosed and read."""
+        if site.kind == "hook":
+            return site.name
         if site.kind == "mlp":
             return f"blocks.{site.layer}.mlp.hook_post"
         if site.layer == self.sizes.n_layers - 1:
             return f"blocks.{site.layer}.hook_resid_post"
         return f"blocks.{site.layer + 1}.hook_resid_pre"
+
+    def is_in_mixture(self, site: Site) -> bool:
+        """Whether a site is among the experts of a mixture, where no hook point is."""
+        return site.kind in ("mlp", "routing") and bool(self.sizes.expert_widths[site.layer])
+
+    def is_named(self, name: str) -> bool:
+        """Whether a name is this model's, by any of TransformerLens's aliases and whoever its owner."""
+        from transformer_lens.supported_models import MODEL_ALIASES
+
+        def short(full: str) -> str:
+            return PurePath(full).name.lower()
+
+        both = {short(name), short(self.model.cfg.model_name)}
+        synonyms = ({short(own) for own in (official, *aliases)} for official, aliases in MODEL_ALIASES.items())
+        return len(both) == 1 or any(both <= names for names in synonyms)
 
     def modules(self) -> list[nn.Module]:
         seen: set[nn.Module] = set()  # a bridge and the model that it wraps share most of their modules

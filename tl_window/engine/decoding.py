@@ -33,11 +33,12 @@ def decode(
     tokens = [list(row.opening) for row in rows]
     stops: dict[int, StopReason] = {}
     sampler = Sampler(sampling, rows)
-    cosines = _Cosines(adapter, rows)
+    cosines = _cosines(adapter, rows)
+    routed = _routed_shares(adapter, rows)
     undosed = _UndosedBuffer(adapter, rows, horizon, keep_undosed)
 
     live = list(range(len(rows)))
-    readout = batch.prefill(cosines.watch(live))
+    readout = batch.prefill({**cosines.watch(live), **routed.watch(live)})
     while True:
         for i, token in zip(live, sampler.next_tokens(readout, live), strict=True):
             if token == NOT_FINITE:
@@ -54,13 +55,14 @@ def decode(
         if not live:
             break
         report(len(tokens[live[0]]) / horizon)
-        readout = batch.step(live, [tokens[i][-1] for i in live], {**cosines.watch(live), **undosed.watch(live)})
+        watch = {**cosines.watch(live), **routed.watch(live), **undosed.watch(live)}
+        readout = batch.step(live, [tokens[i][-1] for i in live], watch)
 
     replies = []
-    for i, (row, cosine) in enumerate(zip(rows, cosines.means(), strict=True)):
+    for i, (row, cosine, share) in enumerate(zip(rows, cosines.means(), routed.means(), strict=True)):
         text = tokenizer.reply_text(row.prompt, tokens[i])
         cuts = tokenizer.cuts(text, tokens[i])
-        replies.append(Reply(text, stops[i], tuple(tokens[i]), cuts, cosine, undosed.of_row(i, tokens[i])))
+        replies.append(Reply(text, stops[i], tuple(tokens[i]), cuts, cosine, share, undosed.of_row(i, tokens[i])))
     return replies
 
 
@@ -80,17 +82,15 @@ def _watch_own_sites(
     return {site: partial(at_site, pairs) for site, pairs in reads_and_rows.items()}
 
 
-class _Cosines:
-    """Sums each row's measured cosine on the device as the batch decodes."""
+class _StepMeans:
+    """The mean over a reply's steps of `measure(row, values)` at each row's own site; NaN for a row that has none."""
 
-    def __init__(self, adapter: ModelAdapter, rows: Sequence[Row]) -> None:
-        self._centred = adapter.sizes.centred
-        edits = [row.cosine_with for row in rows]
-        self._sites = [edit.site if edit else None for edit in edits]
-        blank = torch.zeros(adapter.sizes.d_model)
-        vectors = [blank if edit is None or edit.vector is None else edit.vector for edit in edits]
-        self._vectors = torch.stack(vectors).to(adapter.device)
-        self._total = torch.zeros(len(rows), device=adapter.device)
+    def __init__(
+        self, sites: Sequence[Site | None], measure: Callable[[Tensor, Tensor], Tensor], device: torch.device
+    ) -> None:
+        self._sites = sites
+        self._measure = measure
+        self._total = torch.zeros(len(sites), device=device)
         self._steps = torch.zeros_like(self._total)
 
     def watch(self, live: Sequence[int]) -> Watch:
@@ -99,11 +99,33 @@ class _Cosines:
     def means(self) -> list[float]:
         return (self._total / self._steps).tolist()
 
-    def _add(self, row: Int[Tensor, "row"], resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row"]:
-        cosine = alignment(resid, self._vectors[row], self._centred)
-        self._total[row] += cosine
+    def _add(self, row: Int[Tensor, "row"], values: Float[Tensor, "row n"]) -> Float[Tensor, "row"]:
+        measured = self._measure(row, values)
+        self._total[row] += measured
         self._steps[row] += 1
-        return cosine
+        return measured
+
+
+def _cosines(adapter: ModelAdapter, rows: Sequence[Row]) -> _StepMeans:
+    edits = [row.cosine_with for row in rows]
+    blank = torch.zeros(adapter.sizes.d_model)
+    writes = torch.stack([blank if edit is None or edit.vector is None else edit.vector for edit in edits])
+    writes = writes.to(adapter.device)
+
+    def cosine(row: Int[Tensor, "row"], resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row"]:
+        return alignment(resid, writes[row], adapter.sizes.centred)
+
+    return _StepMeans([edit.site if edit else None for edit in edits], cosine, adapter.device)
+
+
+def _routed_shares(adapter: ModelAdapter, rows: Sequence[Row]) -> _StepMeans:
+    sites = [Site("routing", row.routed_to[0]) if row.routed_to else None for row in rows]
+    experts = torch.tensor([row.routed_to[1] if row.routed_to else 0 for row in rows], device=adapter.device)
+
+    def is_routed(row: Int[Tensor, "row"], weights: Float[Tensor, "row expert"]) -> Float[Tensor, "row"]:
+        return (weights.gather(1, experts[row, None])[:, 0] != 0).float()
+
+    return _StepMeans(sites, is_routed, adapter.device)
 
 
 class _UndosedBuffer:

@@ -1,6 +1,6 @@
 """Slopes and curvatures in the residual stream, from one graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,11 +13,15 @@ from tl_window.engine.adapter import Sizes
 from tl_window.engine.rows import Edit, Site
 
 PRODUCTS_AT_ONCE = 4
+Write = Mapping[int, Float[Tensor, "d_model"]]  # a vector at each of one or more layers
 
 
 @dataclass(frozen=True)
 class Derivatives:
-    """An objective's value, its gradient in the residual leaving each layer, and vᵀHv for some vectors v."""
+    """An objective's value, its gradient in the residual leaving each layer, and vᵀHv for some writes v.
+
+    The gradient's last row is the embedding's, so that its layer number, −1, indexes it.
+    """
 
     value: float
     gradient: Float[Tensor, "layer d_model"]
@@ -38,24 +42,22 @@ class Pushes:
             Edit(Site("resid", layer), "push", 1.0, push, start=start) for layer, push in self._pushes.items()
         )
 
-    def derivatives(
-        self, objective: Float[Tensor, ""], curved: Sequence[tuple[int, Float[Tensor, "d_model"]]]
-    ) -> Derivatives:
-        """Each Hessian-vector product differentiates the same graph again, and only above its own layer."""
+    def derivatives(self, objective: Float[Tensor, ""], curved: Sequence[Write]) -> Derivatives:
+        """Each Hessian-vector product differentiates the same graph again, and only above its own layers."""
         found = torch.autograd.grad(objective, list(self._pushes.values()), create_graph=bool(curved))
         slopes = dict(zip(self._pushes, found, strict=True))
-        gradient = torch.zeros(self._sizes.n_layers, self._sizes.d_model)
+        gradient = torch.zeros(self._sizes.n_layers + 1, self._sizes.d_model)
         gradient[list(slopes)] = torch.stack([slope.detach().cpu() for slope in slopes.values()])
 
         curvature = torch.zeros(len(curved))
         done = 0
-        for layer, numbers in grouped(range(len(curved)), lambda i: curved[i][0]).items():
+        for layers, numbers in grouped(range(len(curved)), lambda i: tuple(curved[i])).items():
             for first in range(0, len(numbers), PRODUCTS_AT_ONCE):
                 chunk = numbers[first : first + PRODUCTS_AT_ONCE]
-                v = torch.stack([curved[i][1] for i in chunk]).to(self._device)
-                push = self._pushes[layer]
-                (hv,) = torch.autograd.grad(slopes[layer], push, v, retain_graph=True, is_grads_batched=True)
-                curvature[chunk] = (v * hv).sum(-1).cpu()
+                vs = [torch.stack([curved[i][layer] for i in chunk]).to(self._device) for layer in layers]
+                outputs, pushes = ([own[layer] for layer in layers] for own in (slopes, self._pushes))
+                hvs = torch.autograd.grad(outputs, pushes, vs, retain_graph=True, is_grads_batched=True)
+                curvature[chunk] = (torch.cat(vs, -1) * torch.cat(hvs, -1)).sum(-1).cpu()
                 done += len(chunk)
                 report(done / len(curved))
         return Derivatives(float(objective.detach()), gradient, curvature)

@@ -28,14 +28,21 @@ class _EditTable:
         self._vectors = torch.stack([vector.to(device) for vector in vectors.values()]) if vectors else None
 
     def apply(
-        self, values: Float[Tensor, "*token d"], row: Int[Tensor, "*token"], position: Int[Tensor, "*token"]
+        self,
+        values: Float[Tensor, "*token d"],
+        row: Int[Tensor, "*token"],
+        position: Int[Tensor, "*token"],
+        first: Int[Tensor, "*token"] | int,
     ) -> Float[Tensor, "*token d"]:
         start, stop, source, pin = self._table[row].unbind(-1)
         acting = (start <= position) & (position < stop)
-        amount = torch.where(acting, self._amounts[row], 0.0)[..., None]
         if self._vectors is not None:
+            amount = torch.where(acting, self._amounts[row], 0.0)[..., None]
             return values + (amount * self._vectors[source]).to(values)
-        neuron = source[..., None].to(values.device)
+        column = (source - first).clamp(0, values.shape[-1] - 1)
+        acting &= column == source - first
+        amount = torch.where(acting, self._amounts[row], 0.0)[..., None]
+        neuron = column[..., None].to(values.device)
         pinned = (acting & (pin > 0))[..., None].to(values.device)
         kept = values.gather(-1, neuron).masked_fill(pinned, 0)
         return values.scatter(-1, neuron, kept + amount.to(values))
@@ -56,9 +63,17 @@ class BatchEdits:
             self.sites.setdefault(site, []).append(_EditTable(rows, edits, device))
 
     def apply(
-        self, site: Site, values: Float[Tensor, "*token d"], row: Int[Tensor, "*token"], position: Int[Tensor, "*token"]
+        self,
+        site: Site,
+        values: Float[Tensor, "*token d"],
+        row: Int[Tensor, "*token"],
+        position: Int[Tensor, "*token"],
+        first: Int[Tensor, "*token"] | int = 0,
     ) -> Float[Tensor, "*token d"]:
-        """The values at a site after its edits. Padding has a negative position, and is never dosed."""
+        """The values at a site after its edits. Padding has a negative position, and is never dosed.
+
+        Where the values are one expert's neurons, `first` is the number of its first among all of the layer's.
+        """
         for table in self.sites.get(site, ()):
-            values = table.apply(values, row, position)
+            values = table.apply(values, row, position, first)
         return values

@@ -1,7 +1,7 @@
 """What the engine does for the rest of the package: generate, teacher-force and differentiate."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,11 +16,12 @@ from tl_window.core.progress import Progress
 from tl_window.core.replies import Reply, StopReason, Tokens
 from tl_window.core.sampling import GREEDY, Sampling
 from tl_window.core.settings import EngineSettings, ModelSettings
+from tl_window.core.targets import Neuron
 from tl_window.engine import fingerprints
 from tl_window.engine.adapter import ModelAdapter, Sizes
 from tl_window.engine.apart import prefill_apart, rotation_switch
 from tl_window.engine.decoding import decode
-from tl_window.engine.derivatives import Derivatives, Pushes
+from tl_window.engine.derivatives import Derivatives, Pushes, Write
 from tl_window.engine.memory import Footprint, available, is_out_of_memory, sampling_bytes
 from tl_window.engine.precision import widened
 from tl_window.engine.readout import Readout, Watch
@@ -90,17 +91,17 @@ class Engine:
         """Whether the next call takes the fast route, and if not, why."""
         return self._router.choose().description
 
-    def writes(self, layer: int) -> Float[Tensor, "d_mlp d_model"]:
-        """Every neuron's write vector v in a layer. It may share the model's storage."""
-        return self._adapter.neurons[layer].writes(slice(None))
+    def writes(self, layer: int, expert: int | None = None) -> Float[Tensor, "neuron d_model"]:
+        """Every neuron's write vector v in a dense layer, or in one expert. It may share the model's storage."""
+        return self._adapter.neurons[layer].writes(expert, slice(None))
 
-    def write(self, layer: int, neuron: int) -> Float[Tensor, "d_model"]:
+    def write(self, neuron: Neuron) -> Float[Tensor, "d_model"]:
         """One of them."""
-        return self._adapter.neurons[layer].writes(neuron)
+        return self._adapter.neurons[neuron.layer].writes(neuron.expert, neuron.index)
 
-    def width(self, layer: int) -> int:
-        """How many neurons a layer has. If it has none that can be dosed, the error says why."""
-        return len(self._adapter.neurons[layer].down_projection())
+    def width(self, layer: int, expert: int | None = None) -> int:
+        """How many neurons a dense layer or an expert has. If none can be dosed, the error says why."""
+        return len(self._adapter.neurons[layer].down_projection(expert))
 
     @property
     def readable_layers(self) -> list[int]:
@@ -110,6 +111,13 @@ class Engine:
     def hook_name(self, site: Site) -> str:
         """The TransformerLens hook point at which a site is dosed and read."""
         return self._adapter.hook_name(site)
+
+    def has_hook(self, name: str) -> bool:
+        return name in self.model.hook_dict
+
+    def is_named(self, name: str) -> bool:
+        """Whether a name, such as the one in an SAE's config, is this model's."""
+        return self._adapter.is_named(name)
 
     def without_weight(self, layer: int, neuron: int, dimension: int) -> AbstractContextManager[None]:
         """Inside, the model runs as if one entry of a down-projection were zero."""
@@ -167,12 +175,17 @@ class Engine:
             self.passes["rollout"] += len(rows)
         return replies
 
-    def teacher_force(self, groups: Groups, read: Callable[[ForcedBatch], T], description: str) -> Iterator[T]:
+    def teacher_force(
+        self, groups: Groups, read: Callable[[ForcedBatch], T], description: str, sites: Collection[Site] = ()
+    ) -> Iterator[T]:
         """What `read` makes of each batch of `groups`. A group's rows always stay together.
 
+        `sites` must name any hook point, or site in a mixture, that `read` will watch.
         A batch that runs out of memory is halved and read again, so `read` must leave no trace of a failed try.
         """
-        route = self._router.choose(_longest(groups))
+        route = self._router.choose(_longest(groups), named_hooks=any(site.kind == "hook" for site in sites))
+        # A mixture's neurons are laid out in full, joined, and then picked from.
+        laid_out = [self.sizes.widths[site.layer] for site in sites if self._adapter.is_in_mixture(site)]
 
         @torch.no_grad()
         def work(part: slice) -> T:
@@ -181,29 +194,30 @@ class Engine:
             self.passes["forward"] += len(rows)
             return result
 
-        return self._in_batches(groups, work, route, description)
+        return self._in_batches(groups, work, route, description, watched=3 * max(laid_out, default=0))
 
     def differentiate(
         self,
         groups: Groups,
         objective: Callable[[ForcedBatch], Float[Tensor, ""]],
         layers: Sequence[int],
-        curved: Sequence[tuple[int, Float[Tensor, "d_model"]]] = (),
+        curved: Sequence[Write] = (),
         start: int | None = None,
         relevance: bool = False,
     ) -> Derivatives:
         """The sum of `objective` over batches of `groups`, with its gradient in the residual leaving each of
-        `layers`, and its curvature along each (layer, vector) in `curved`. The residual moves from step `start` on.
+        `layers`, and its curvature along each write in `curved`. The residual moves from step `start` on.
 
         It runs in fp32 or wider, whatever the caller has switched off. With `relevance`, the gradient is RelP's.
         """
         route = self._router.choose(_longest(groups))
+        widths = set(self.sizes.dense_widths).union(*self.sizes.expert_widths)
 
         def work(part: slice) -> Derivatives:
             with self._recording_gradients():
                 pushes = Pushes(self.sizes, self.device, layers, start)
                 rows = [replace(row, edits=row.edits + pushes.edits) for group in groups[part] for row in group]
-                with RelevanceRules(self.sizes.widths) if relevance else nullcontext():
+                with RelevanceRules(widths) if relevance else nullcontext():
                     value = objective(ForcedBatch(part, rows, route))
                 found = pushes.derivatives(value, curved)
             self.passes["forward"] += len(rows)
@@ -257,13 +271,14 @@ class Engine:
         horizon: int = 0,
         held: int = 0,
         graphs: int = 0,
+        watched: int = 0,
     ) -> Iterator[T]:
         """Call `work` on slices of `groups` that fit in memory.
 
         Rows will grow by `horizon` tokens, `held` bytes are spoken for, and autograd will keep `graphs` passes'
-        worth of activations.
+        worth of activations. For each token, `watched` more numbers are held.
         """
-        footprint = Footprint(self._adapter, route.is_fast, route.whole_logits, horizon, graphs)
+        footprint = Footprint(self._adapter, route.is_fast, route.whole_logits, horizon, graphs, watched)
         limit = self._memory_limit()
         with self._adapter.lock:
             scratch = self._router.scratch.allow(SCRATCH_SHARE.get(self.device.type, 0) * limit)

@@ -42,13 +42,28 @@ def sampling_bytes(adapter: ModelAdapter, rows: int) -> int:
     return min(rows, states_at_once(adapter.device, has_head=False)) * adapter.model.cfg.d_vocab * 4 * 4
 
 
+def _mlp_numbers(adapter: ModelAdapter) -> int:
+    """How many numbers the widest MLP holds for a token. In a mixture, the token is copied for each chosen expert."""
+    sizes = adapter.sizes
+    chosen = getattr(getattr(adapter.wrapped, "config", None), "num_experts_per_tok", None)
+    in_mixtures = [
+        (chosen or len(widths)) * (4 * widths[0] + 3 * sizes.d_model) + 4 * widths[-1]
+        for widths in sizes.expert_widths
+        if widths
+    ]
+    return max(4 * max(sizes.dense_widths), *in_mixtures, 0)
+
+
 class Footprint:
     """An upper estimate of the bytes that rows take, which counts on no sharing.
 
-    `whole_logits` is for how many reads the fast route holds the whole vocabulary's logits at once.
+    `whole_logits` is for how many reads the fast route holds the whole vocabulary's logits at once. `watched` is
+    how many more numbers the pass holds for each token.
     """
 
-    def __init__(self, adapter: ModelAdapter, fast: bool, whole_logits: int, horizon: int, graphs: int) -> None:
+    def __init__(
+        self, adapter: ModelAdapter, fast: bool, whole_logits: int, horizon: int, graphs: int, watched: int = 0
+    ) -> None:
         cfg, sizes = adapter.model.cfg, adapter.sizes
         self._fast = fast
         self._whole_logits = whole_logits
@@ -56,7 +71,8 @@ class Footprint:
         self._heads: int = cfg.n_heads
         self._vocab: int = cfg.d_vocab
         self._kept_blocks = graphs * sizes.n_layers
-        self._block_numbers = 8 * sizes.d_model + 4 * (max(sizes.widths) or 4 * sizes.d_model)
+        self._block_numbers = 8 * sizes.d_model + (_mlp_numbers(adapter) or 16 * sizes.d_model)
+        self._watched = watched
         self._number_bytes = max(adapter.dtype.itemsize, 4) if graphs else adapter.dtype.itemsize
         cached_numbers = 2 * sizes.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
         cached_bytes = max(self._number_bytes, cache_dtype(adapter.device, adapter.dtype).itemsize)
@@ -65,7 +81,7 @@ class Footprint:
     def of_row(self, tokens: int, reads: int) -> int:
         length = tokens + self._horizon
         scores = 3 * self._heads * tokens
-        numbers = tokens * self._block_numbers + self._kept_blocks * tokens * (self._block_numbers + scores)
+        numbers = tokens * (self._block_numbers + self._watched + self._kept_blocks * (self._block_numbers + scores))
         if self._kept_blocks or not self._fast:
             numbers += 2 * reads * self._vocab
         if not self._fast:

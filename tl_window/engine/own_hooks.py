@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -16,6 +17,7 @@ from tl_window.engine.cpu.kernels import Kernel, UseOneDNN
 from tl_window.engine.edits import BatchEdits
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Row, Site
+from tl_window.engine.taps import NeuronTap
 
 
 class OwnHooksBatch:
@@ -82,7 +84,14 @@ class OwnHooksBatch:
                 seen[site] = watch[site](values[reads[0], reads[1]].to(self._device))
             return values.reshape(output.shape)
 
-        sites = {*self._edits.sites, *watch}
+        in_mixtures = set(filter(self._adapter.is_in_mixture, [*self._edits.sites, *watch]))
+        sites = {*self._edits.sites, *watch} - in_mixtures
+        taps = {
+            layer: NeuronTap(
+                self._adapter.neurons[layer].modules, layer, self._edits, row.flatten(), position.flatten()
+            )
+            for layer in {site.layer for site in in_mixtures}
+        }
         with ExitStack() as stack:
             stack.enter_context(_without_dropout(self._training))
             if self._kernel == "onednn" and not torch.is_grad_enabled():
@@ -90,7 +99,12 @@ class OwnHooksBatch:
             for site in sites:
                 if point := self._points.get(self._adapter.hook_name(site)):
                     stack.enter_context(point.register_forward_hook(partial(at, site)))
+            for tap in taps.values():
+                stack.enter_context(tap.attached(self._kernel))
             logits = self._forward(new)
+        for site in in_mixtures & set(watch):
+            by_row = rearrange(taps[site.layer].values(site), "(row position) n -> row position n", position=new)
+            seen[site] = watch[site](by_row[reads[0], reads[1]].to(self._device))
         for site in sites:
             if fired[site] != 1:
                 raise RuntimeError(

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-HELD = {"rsqrt", "sqrt", "softmax"}  # a norm's scale, and the attention pattern
+HELD = {"rsqrt", "sqrt", "softmax", "sigmoid"}  # a norm's scale, the attention pattern, and routing weights
 ACTIVATIONS = {"silu", "gelu"}
 
 
 class RelevanceRules(TorchFunctionMode):
     """Inside, norms' scales and attention patterns are constants, an activation is its input times a constant, and
-    the two factors of a gated neuron share its relevance equally. `widths` are the numbers of neurons in a layer."""
+    the two factors of a gated neuron share its relevance equally. `widths` are the numbers of neurons in an MLP."""
 
     def __init__(self, widths: Collection[int]) -> None:
         super().__init__()

@@ -119,8 +119,8 @@ class Router:
     def kernel(self) -> Kernel:
         return fastest_kernel(self._adapter.device, self._adapter.dtype)
 
-    def choose(self, length: int = 0) -> Route:
-        """The route for the model as it is now, and rows of up to `length` tokens."""
+    def choose(self, length: int = 0, named_hooks: bool = False) -> Route:
+        """The route for the model as it is now, and rows of up to `length` tokens. Only one route has `named_hooks`."""
         with self._adapter.lock:
             if not self._cache:
                 return OwnHooksRoute(
@@ -128,6 +128,8 @@ class Router:
                 )
             if hooks := self._adapter.user_hooks():
                 return self._with_hooks(hooks, length)
+            if named_hooks:
+                return self._own_hooks("a hook point is read")
             if not self._fast:
                 return self._own_hooks("fast=False was asked for")
             if self._checked is None or self._model_state() != self._state_when_checked:

@@ -15,11 +15,14 @@ FOREVER = 2**62
 class Site(NamedTuple):
     """The residual that leaves a block (`resid`), or the block's neuron activations (`mlp`).
 
-    The fast route can also watch that residual before the edits to it (`unedited`).
+    In a mixture these are every expert's in a row, each times its routing weight; `routing` has those weights alone.
+    The fast route can also watch a residual before the edits to it (`unedited`), and the other route any `hook` point,
+    by its `name`.
     """
 
-    kind: Literal["resid", "mlp", "unedited"]
+    kind: Literal["resid", "mlp", "routing", "unedited", "hook"]
     layer: int
+    name: str = ""
 
     @property
     def first_block(self) -> int:
@@ -48,7 +51,8 @@ class Edit:
 class Row:
     """A prompt, its edits, and the reply tokens that are forced on it.
 
-    A teacher-forced pass reads the steps in `reads`. A reply reports the residual's cosine with `cosine_with`.
+    A teacher-forced pass reads the steps in `reads`. A reply reports the residual's cosine with `cosine_with`,
+    and how often its steps are `routed_to` an expert, which is given by its layer and number.
     Under sampling, `draw` numbers the replies to one prompt.
     If `undosed` covers the opening of a row with no edits, those tokens may skip the blocks below, unwatched.
     """
@@ -58,6 +62,7 @@ class Row:
     opening: Tokens = ()
     reads: tuple[int, ...] = ()
     cosine_with: Edit | None = None
+    routed_to: tuple[int, int] | None = None
     draw: int = 0
     undosed: UndosedResiduals | None = field(default=None, compare=False)
 

@@ -68,7 +68,8 @@ def confirm(
         caution = fault_reason(fault, undosed)
     elif not doses:
         caution = "None of these windows is open."
-    return Confirmation(table, experiment.settings.with_details(caution=caution), replies=replies)
+    settings = experiment.settings.with_details(caution=caution)
+    return Confirmation(table, settings, replies=replies).holding(dose.target for dose in doses)
 
 
 def _check_fresh(windows: Windows, behavior: Behavior) -> None:

@@ -70,7 +70,7 @@ def describe(
         promoted=promoted_tokens(subject, found, k),
         contexts=activity.contexts(),
         replies=_dosed_replies(subject, found),
-    )
+    ).holding([found])
 
 
 def _dosed_replies(subject: Subject, target: Target) -> pd.DataFrame:

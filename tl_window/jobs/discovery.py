@@ -24,7 +24,7 @@ from tl_window.measure.search import check_search_size
 from tl_window.measure.sweeps import undosed_table
 from tl_window.measure.verdicts import baseline_fault
 from tl_window.measure.window_tables import Windows
-from tl_window.model.features import FeatureSet, neurons_of
+from tl_window.model.features import Among, FeatureSet, candidates
 from tl_window.model.subject import Layers, Subject
 from tl_window.ranking.examples import ContrastReplies, contrast_replies, first_contrast_prompts
 from tl_window.ranking.pools import FEWEST_SELECTION_PROMPTS, measured_on, split_prompts
@@ -47,6 +47,7 @@ def discover(
     k: int = 20,
     *,
     layers: Layers = None,
+    among: Among = None,
     effort: float = 1,
     controls: int = 3,
     gate: Gate = "default",
@@ -57,7 +58,7 @@ def discover(
     Cheap scores of every neuron give a shortlist, a dosed probe thins it, and a few pilot replies choose up to `k`
     neurons, which get windows on the signs that showed something. All choosing is done on other prompts than the
     windows'. `effort` scales the shortlist; at 1,000 every neuron of most models is probed. A window is `nonspecific`
-    if `controls` matched random neurons show the behaviour too.
+    if `controls` matched random neurons show the behaviour too. `among` searches an SAE's `Features` instead.
 
     `tables["funnel"]` counts each stage, and `tables["pilots"]` has the pilots. With `out`, the run builds on the
     replies in that folder, and leaves `windows.csv`, `windows.parquet` and `report.html` in it.
@@ -71,10 +72,10 @@ def discover(
     behavior.need_detector()
     behavior.need_contrast()
     check_search_size(k, behavior)
-    features = neurons_of(subject, layers)
+    features = candidates(subject, layers, among)
     band = None if layers is None else features.layers
     selection, tested = split_prompts(behavior, FEWEST_SELECTION_PROMPTS)
-    details = {"k": k, "layers": band, "effort": effort, "controls": controls}
+    details = {"k": k, "layers": band, "effort": effort, "controls": controls, **features.details}
     planned = Experiment.of(subject, measured_on(behavior, tested), "discover", gate, cut_loops=True, **details)
 
     with recorded(planned, out) as experiment:
@@ -100,7 +101,7 @@ def discover(
         finalists = _finalists(pilots, k, behavior.level)
         found = verify(experiment, baseline, [branches[i] for i in finalists], controls)
         counts = {
-            "neurons": len(features),
+            experiment.settings.candidates: len(features),
             "shortlisted": listed["shortlisted"],
             "probed": listed["probed"],
             "piloted": len(pilots),
@@ -135,7 +136,8 @@ def _remembered_shortlist(
     contrast = [subject.encode(side, system=behavior.system) for side in behavior.need_contrast()]
     evidence = contrast, replies.onsets, behavior.horizon, [own.key for own in margins]
     versions = SCREEN_VERSION, PROBE_VERSION, subject.criteria.seed
-    key = digest("shortlist", versions, experiment.keys.hooks, evidence, features.layers, float(effort))
+    searched = features.details or [features.layers, len(features)]
+    key = digest("shortlist", versions, experiment.keys.hooks, evidence, searched, float(effort))
     return experiment.store.remember(key, compute)
 
 

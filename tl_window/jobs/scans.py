@@ -12,7 +12,8 @@ from tl_window.core.arguments import checked
 from tl_window.core.batching import even_batches
 from tl_window.core.checks import check_count, check_rows, whole_numbers
 from tl_window.core.progress import Progress
-from tl_window.core.targets import Neuron, Target, both_signs
+from tl_window.core.settings import Json
+from tl_window.core.targets import Target, both_signs
 from tl_window.jobs.scan_scores import scan_doses_for, scorer_for
 from tl_window.jobs.verification import finished, verify
 from tl_window.measure.experiments import Experiment
@@ -20,7 +21,7 @@ from tl_window.measure.recording import recorded
 from tl_window.measure.sweeps import undosed_table
 from tl_window.measure.verdicts import baseline_fault
 from tl_window.measure.window_tables import Windows
-from tl_window.model.features import neurons_of
+from tl_window.model.features import Among, FeatureSet, candidates
 from tl_window.model.subject import Layers, Subject
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
@@ -33,6 +34,8 @@ def scan(
     layers: Layers = None,
     neurons: Iterable[int] | None = None,
     *,
+    experts: Layers = None,
+    among: Among = None,
     keep: int = 24,
     probe: bool | None = None,
     controls: int = 3,
@@ -45,37 +48,28 @@ def scan(
     first contrast list, that is `discover`'s probe; otherwise it is the gain in the first-token margin, in nats. It is
     the default where there are such examples or such a margin. Without it, the score is a neuron's hits in a few short
     replies. The best `keep` per layer that score at all get their windows, and `tables["scanned"]` has every score.
-    `controls` and `out` are as for `discover`.
+    In a mixture, `experts` picks some of each layer, and `neurons` counts within each. `among`, `controls` and `out`
+    are as for `discover`.
     """
     is_grouped = isinstance(behavior.need_detector(), GroupDetector)
     check_count("keep", keep)
     if probe and behavior.contrast is None:
         behavior.need_margin()
     check_count("controls", controls, least=0)
-    band = subject.layers(layers)
-    numbers = _checked_numbers(subject, band, neurons)
+    features = candidates(subject, layers, among, experts)
+    numbers = _checked_numbers(features, neurons)
     prompts_per_dose = len(behavior.prompts) if is_grouped else subject.criteria.scan_prompts
     rows_per_neuron = 2 * len(subject.criteria.scan_multiples) * prompts_per_dose
-    widths = [subject.engine.sizes.widths[layer] if numbers is None else len(numbers) for layer in band]
-    check_rows(rows_per_neuron * sum(widths))
+    check_rows(rows_per_neuron * (len(features) if numbers is None else len(numbers) * len(features.groups)))
 
-    features = neurons_of(subject, band)
     chosen = features.table[features.budgets().isfinite().numpy()]
     if numbers is not None:
         chosen = chosen[chosen["index"].isin(numbers)]
     everyone = features.targets(list(chosen.target))
-    planned = Experiment.of(
-        subject,
-        behavior,
-        "scan",
-        gate,
-        cut_loops=True,
-        layers=band,
-        neurons=numbers,
-        keep=keep,
-        probe=probe,
-        controls=controls,
-    )
+    details: Json = {"layers": features.layers, "neurons": numbers, "keep": keep, "probe": probe, "controls": controls}
+    if experts is not None:
+        details["experts"] = whole_numbers("experts", experts)
+    planned = Experiment.of(subject, behavior, "scan", gate, cut_loops=True, **details, **features.details)
 
     with recorded(planned, out) as experiment:
         baseline = experiment.baseline()
@@ -87,7 +81,7 @@ def scan(
         score_of = scorer_for(experiment, scan_doses, undosed_hits, probe)
 
         tables = [_score_table([], [])]
-        with Progress(f"scanning {len(everyone):,} neurons", len(everyone)) as progress:
+        with Progress(f"scanning {len(everyone):,} {planned.settings.candidates}", len(everyone)) as progress:
             for batch in even_batches(everyone, max(experiment.batch_size // rows_per_neuron, 1)):
                 with progress.part(len(batch)):
                     scores = score_of(batch)
@@ -104,17 +98,16 @@ def scan(
         return finished(counted, found, scanned=scanned)
 
 
-def _checked_numbers(subject: Subject, band: Sequence[int], neurons: Iterable[int] | None) -> list[int] | None:
+def _checked_numbers(features: FeatureSet, neurons: Iterable[int] | None) -> list[int] | None:
     if neurons is None:
         return None
     if isinstance(neurons, range) and neurons:
-        subject.target(Neuron(band[0], neurons[-1]))  # before a huge range is spelled out
+        features.check_index(neurons[-1])  # before a huge range is spelled out
     numbers = whole_numbers("neurons", neurons)
     if not numbers:
         raise ValueError("The range of neurons is empty. Give some, such as range(64), or leave it out for all.")
-    for layer in band:
-        subject.target(Neuron(layer, numbers[0]))
-        subject.target(Neuron(layer, numbers[-1]))
+    features.check_index(numbers[0])
+    features.check_index(numbers[-1])
     return numbers
 
 

@@ -11,7 +11,7 @@ from tl_window.behaviors.behavior import Behavior
 from tl_window.core.batching import even_batches, grouped
 from tl_window.core.checks import check_count, check_rows
 from tl_window.core.criteria import Criteria
-from tl_window.core.doses import Dose, Mode, Pin
+from tl_window.core.doses import Dose, Mode, Pin, Positions, as_positions
 from tl_window.core.progress import Progress
 from tl_window.core.prompts import Prompt
 from tl_window.core.replies import Reply, Tokens
@@ -57,24 +57,27 @@ class Experiment:
         *,
         mode: Mode | None = None,
         start: int | None = None,
+        positions: Positions = None,
         sampling: Sampling = GREEDY,
         cut_loops: bool = False,
         **details: object,
     ) -> "Experiment":
         """The experiment of the public function `call`, with a store in memory. `details` are its other
-        arguments, as JSON values, for the settings. `mode` and `start` are those of the doses that `dose` makes.
+        arguments, as JSON values, for the settings. `mode`, `start` and `positions` are those of the doses that
+        `dose` makes.
 
         With `cut_loops`, a reply that is stuck in a loop is cut short, if the gate is sure to fail it. A sampled
         reply may yet leave its loop.
         """
         if start is not None:
             check_count("start", start, least=0)
+        named = as_positions(positions, start)
         scorer = gate_for(gate, subject, behavior.system)
         ids = subject.encode(behavior.prompts, behavior.horizon, behavior.system)
         behavior = with_own_detector(subject, behavior)
         cuts_loops = cut_loops and sampling.is_greedy and isinstance(scorer, DefaultGate)
         settings = subject.settings(call, behavior, **details)
-        settings = replace(settings, gate=scorer.name, mode=mode, start=start, sampling=sampling)
+        settings = replace(settings, gate=scorer.name, mode=mode, start=start, positions=named, sampling=sampling)
         this_call = uuid.uuid4().hex  # what is kept under this key serves no later call
         hooks = this_call if settings.model.user_hooks else ""
         keys = CallKeys(
@@ -98,8 +101,9 @@ class Experiment:
         return self.subject.engine.batch_rows * self.store.processes.count
 
     def dose(self, target: Target, g: float) -> Dose:
-        """A dose of `g` budgets, in this call's mode and from its start."""
-        return Dose(target, g, self.settings.mode or self.subject.mode_for(target), self.settings.start)
+        """A dose of `g` budgets, in this call's mode and on its schedule."""
+        mode = self.settings.mode or self.subject.mode_for(target)
+        return Dose(target, g, mode, self.settings.start, positions=self.settings.positions)
 
     def on_prompt(self, prompt: int, *doses: Dose | Pin) -> list[Request]:
         """Every draw of one prompt."""

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_rows
-from tl_window.core.doses import Mode, as_floats, check_dose
+from tl_window.core.doses import Mode, Positions, as_floats, check_dose
 from tl_window.core.geometry import ladder
 from tl_window.core.sampling import Sampling
 from tl_window.core.targets import Targets
@@ -28,6 +28,7 @@ def sweep(
     gate: Gate = "default",
     *,
     start: int | None = None,
+    positions: Positions = None,
     controls: int = 0,
     temperature: float = 0,
     top_p: float = 1,
@@ -37,7 +38,7 @@ def sweep(
 ) -> Sweep:
     """Every prompt's reply under each target at each signed dose in `g`, in budgets; by default `tw.ladder()`.
 
-    `mode` and `start` are as for `Dose`, so a pin at dose 0 ablates the neuron; `mode=None` picks as
+    `mode`, `start` and `positions` are as for `Dose`, so a pin at dose 0 ablates the neuron; `mode=None` picks as
     `find_windows` does, and `controls` is as there. With a `temperature`, each prompt gets `samples` draws, as in
     `generate`. With `out`, replies are kept in that folder, and any later call runs only those it lacks.
     """
@@ -52,7 +53,16 @@ def sweep(
     check_rows(len(found) * len(doses) * len(behavior.prompts) * samples)
     keys = [target.key for target in found]
     planned = Experiment.of(
-        subject, behavior, "sweep", gate, mode=mode, start=start, sampling=sampling, targets=keys, g=doses
+        subject,
+        behavior,
+        "sweep",
+        gate,
+        mode=mode,
+        start=start,
+        positions=positions,
+        sampling=sampling,
+        targets=keys,
+        g=doses,
     )
 
     with recorded(planned, out) as experiment:

@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_rows
-from tl_window.core.doses import Dose, Pin, as_doses
+from tl_window.core.doses import Dose, Pin, as_doses, mode_of
 from tl_window.core.prompts import Prompts, as_prompts
 from tl_window.core.replies import Reply, StopReason, Tokens
 from tl_window.core.sampling import GREEDY, Sampling
-from tl_window.engine import Row
+from tl_window.core.targets import Target, expert_of
+from tl_window.engine import Edit, Row, Site
 from tl_window.model.subject import Subject
 
 
@@ -60,19 +62,34 @@ def generate_replies(
 
 def rows_for(subject: Subject, prompt_ids: Sequence[Tokens], requests: Sequence[Request]) -> list[Row]:
     """Requests in the engine's terms."""
-    distinct = {request.doses for request in requests}
-    edits = {doses: subject.edits(doses) for doses in distinct}
-    first_write = {doses: subject.edit(Dose(doses[0].target, 1.0)) for doses in distinct if doses}
-    return [
-        Row(
-            prompt_ids[request.prompt],
-            edits[request.doses],
+
+    @cache
+    def edits(doses: tuple[Dose | Pin, ...], prompt: Tokens) -> tuple[Edit, ...]:
+        return subject.edits(doses, prompt)
+
+    @cache
+    def write_of(target: Target) -> Edit:
+        return Edit(Site("resid", target.layer), target, 1.0, subject.vector(target))
+
+    def row(request: Request) -> Row:
+        prompt, doses = prompt_ids[request.prompt], request.doses
+        names_positions = any(dose.positions for dose in doses)
+        return Row(
+            prompt,
+            edits(doses, prompt if names_positions else ()),
             request.opening,
-            cosine_with=first_write.get(request.doses),
+            cosine_with=write_of(doses[0].target) if doses else None,
+            routed_to=_dosed_expert(doses[0]) if doses else None,
             draw=request.draw,
         )
-        for request in requests
-    ]
+
+    return [row(request) for request in requests]
+
+
+def _dosed_expert(dose: Dose | Pin) -> tuple[int, int] | None:
+    """The layer and number of the expert in which a dose changes an activation, if there is one."""
+    expert = expert_of(dose.target)
+    return None if expert is None or mode_of(dose) == "inject" else (dose.target.layer, expert)
 
 
 @checked

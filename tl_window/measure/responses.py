@@ -78,10 +78,13 @@ class DoseResponse:
         shares = self.share_by_controls[self.window_doses(level, criteria)]
         return bool((shares <= criteria.control_share + ROUNDING).any())
 
+    def rows_that_count(self, criteria: Criteria) -> pd.DataFrame:
+        """The replies up to the ceiling."""
+        return self.rows[self.rows.g.abs() <= abs(self.g[self.last_that_counts(criteria)])]
+
     def overflowed(self, criteria: Criteria) -> bool:
         """Whether any pass up to the ceiling was not finite."""
-        counts = self.rows.g.abs() <= abs(self.g[self.last_that_counts(criteria)])
-        return bool((self.rows.stop[counts] == StopReason.NON_FINITE).any())
+        return bool((self.rows_that_count(criteria).stop == StopReason.NON_FINITE).any())
 
 
 def dose_responses(sweep: Sweep) -> Iterator[DoseResponse]:
@@ -117,7 +120,7 @@ def dose_responses(sweep: Sweep) -> Iterator[DoseResponse]:
                 budget=target.budget,
                 c0=target.c0,
                 drive_limit=target.reach_plus if sign > 0 else target.reach_minus,
-                coordinate=coordinate_of(target.mode, sweep.settings),
+                coordinate=coordinate_of(target.target, target.mode, sweep.settings),
                 g=sign * sizes + 0.0,
                 measured=sign * rows.cosine.groupby(dose).mean().to_numpy(),
                 outcomes=outcomes,

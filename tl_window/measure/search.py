@@ -6,7 +6,7 @@ from itertools import count
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_rows
-from tl_window.core.doses import Mode
+from tl_window.core.doses import Mode, Positions
 from tl_window.core.sampling import Sampling
 from tl_window.core.targets import Branch, Targets, both_signs
 from tl_window.measure.experiments import Experiment
@@ -106,6 +106,7 @@ def find_windows(
     mode: Mode | None = None,
     gate: Gate = "default",
     start: int | None = None,
+    positions: Positions = None,
     controls: int = 3,
     temperature: float = 0,
     top_p: float = 1,
@@ -132,6 +133,7 @@ def find_windows(
         gate,
         mode=mode,
         start=start,
+        positions=positions,
         sampling=sampling,
         cut_loops=True,
         targets=keys,

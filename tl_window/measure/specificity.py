@@ -1,12 +1,12 @@
 """Dose matched random neurons at an open window's own doses, to see whether any disturbance would do as well."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import ceil, log
 from typing import NamedTuple
 
 import pandas as pd
 
-from tl_window.core.doses import Dose
 from tl_window.core.targets import Target
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.requests import Request
@@ -19,7 +19,7 @@ from tl_window.measure.window_tables import open_responses
 from tl_window.model.subject import Subject
 
 FIRST_REPLIES = 12  # the fewest that the controls give at a dose
-SHARED_BUDGETS = 1.25  # targets of one layer whose budgets are within this factor have the same controls
+SHARED_BUDGETS = 1.25  # targets of one layer or expert whose budgets are within this factor have the same controls
 PLAINLY_SHOWN = 2  # times the limit: controls that show this much in their first replies need no more
 LARGER_PANEL = 4  # times as many controls must agree before a window that they match at its peak stays open
 
@@ -97,18 +97,12 @@ def _shared_controls(
         alike = [
             other
             for other in controls
-            if other.layer == target.layer
+            if subject.peers(target) is not None
+            and subject.peers(other) == subject.peers(target)
             and abs(log(subject.budget(other) / subject.budget(target))) <= log(SHARED_BUDGETS)
         ]
-        controls[target] = controls[alike[0]] if alike else _matched(subject, target, n, avoid)
+        controls[target] = controls[alike[0]] if alike else subject.matched_controls(target, n, avoid)
     return controls
-
-
-def _matched(subject: Subject, target: Target, n: int, avoid: Sequence[Target]) -> Sequence[Target]:
-    """Neurons like the target; in a layer that has none, random directions."""
-    if target.layer in subject.engine.readable_layers:
-        return subject.matched_neurons(target, n, avoid)
-    return subject.random_directions(target.layer, n)
 
 
 def _requests(
@@ -120,7 +114,7 @@ def _requests(
     turns = len(own) if trial.in_full else min(ceil(FIRST_REPLIES / n_prompts), len(own))
     for turn in range(turns):
         for prompt in range(n_prompts):
-            yield Request(prompt, (Dose(own[(prompt + turn) % len(own)], given.g, given.mode, given.start),))
+            yield Request(prompt, (replace(given, target=own[(prompt + turn) % len(own)]),))
 
 
 def _replies(experiment: Experiment, asked: Sequence[tuple[_Trial, Request]]) -> pd.DataFrame:

@@ -7,10 +7,11 @@ from typing import Literal
 import pandas as pd
 
 from tl_window.behaviors.functions import Detector, GroupDetector
+from tl_window.core.directions import Direction
 from tl_window.core.doses import Dose, Mode, check_dose
 from tl_window.core.geometry import drive
 from tl_window.core.settings import Settings
-from tl_window.core.targets import Branch, Direction, Neuron, Target, TargetLike, Targets, as_target
+from tl_window.core.targets import Branch, Neuron, Target, TargetLike, Targets, both_signs, expert_of
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.requests import ScoredReply
 from tl_window.measure.tables import rates, reply_table, scores_of
@@ -19,6 +20,7 @@ from tl_window.model.subject import Subject
 from tl_window.scoring.detectors import DetectorScorer
 from tl_window.scoring.gates import Gate, gate_without_model
 from tl_window.storage.result import Result
+from tl_window.storage.vector_cells import as_cell
 
 Coordinate = Literal["nominal", "measured"]
 DOSE_COLUMNS = ["target", "g"]
@@ -30,13 +32,14 @@ TARGET_COLUMNS = ["target", "layer", "mode", "budget", "c0", "reach_plus", "reac
 class Sweep(Result, kind="Sweep"):
     """A row per target, dose `g` (in budgets), prompt and `draw`: the `reply`, whether it is a `hit`, and whether it is
     `coherent`. Either is missing where it could not be read. `cosine` is the measured cos θ over the reply.
+    Where an expert's activation is dosed, `routed` is the share of the reply's steps that went to that expert.
 
     `tables["baseline"]` holds the undosed replies, and `tables["targets"]` each target's budget and drive limits,
     and a direction's `vector`.
     """
 
     how_to_get = "Get one from tw.sweep, or take the .sweep of some windows."
-    shown = ("target", "g", "prompt", "reply", "hit", "coherent")
+    shown = ("target", "g", "prompt", "reply", "hit", "coherent", "routed")
     unsaved = ("detect",)
     detect: Detector | None = (
         None  # the function that scored it; code is never saved, so a sweep that was read has none
@@ -61,7 +64,9 @@ class Sweep(Result, kind="Sweep"):
         """The signed cosine of each row's `target` and `g`, in the coordinate of that target's edges."""
         targets = self.tables["targets"]
         by_measure = [
-            row.target for row in targets.itertuples() if coordinate_of(row.mode, self.settings) == "measured"
+            row.target
+            for row in targets.itertuples()
+            if coordinate_of(row.target, row.mode, self.settings) == "measured"
         ]
         measured = doses[DOSE_COLUMNS].join(self._table.groupby(DOSE_COLUMNS).cosine.mean(), on=DOSE_COLUMNS).cosine
         return measured.where(doses.target.isin(by_measure), drive(doses.g))
@@ -88,15 +93,10 @@ class Sweep(Result, kind="Sweep"):
 
     def dose(self, target: TargetLike, g: float) -> Dose:
         """A dose of one of the targets, given as this sweep gave it."""
-        about = self.tables["targets"].set_index("target").loc[str(target)]
-        name = str(target).partition("/")[2]
-        if vector := about.get("vector"):
-            found: Target = Direction(about.layer, vector, name)
-        elif name.removeprefix("F").isdigit():
-            found = as_target(target)
-        else:
-            raise ValueError(f"This result does not hold the vector of {target}. Find its window again.")
-        return Dose(found, g, about["mode"], self.settings.start)
+        modes = self.tables["targets"].set_index("target")["mode"]
+        if str(target) not in modes:
+            raise ValueError(f"This result has no target {target}. It has: {', '.join(modes.index[:10]) or 'none'}.")
+        return Dose(self.target(target), g, modes[str(target)], self.settings.start, positions=self.settings.positions)
 
     def only(self, targets: Sequence[TargetLike]) -> "Sweep":
         """The replies of some of the targets, in that order."""
@@ -109,9 +109,11 @@ class Sweep(Result, kind="Sweep"):
         return part.with_tables(control_replies=controls[controls.target.isin(chosen.target)])
 
 
-def coordinate_of(mode: Mode, settings: Settings) -> Coordinate:
-    """A pin's dose varies by token, and a post-MLP norm bends the drive: there g says little of the cosine."""
-    return "nominal" if mode == "inject" or (mode == "neuron" and not settings.calibration.post_norm) else "measured"
+def coordinate_of(target: TargetLike, mode: Mode, settings: Settings) -> Coordinate:
+    """A pin's dose varies by token, as does a routing weight, and a post-MLP norm bends the drive: there g says little
+    of the cosine."""
+    adds_its_write = not settings.calibration.post_norm and expert_of(target) is None
+    return "nominal" if mode == "inject" or (mode == "neuron" and adds_its_write) else "measured"
 
 
 def checked_targets(subject: Subject, targets: Targets, mode: Mode | None, start: int | None) -> list[Target]:
@@ -125,11 +127,8 @@ def checked_targets(subject: Subject, targets: Targets, mode: Mode | None, start
 def register_targets(experiment: Experiment, targets: Sequence[Target]) -> pd.DataFrame:
     """The rows of a sweep's `targets` table. The store notes them too, so that it can be read with no model."""
     subject = experiment.subject
-    limits: dict[Branch, float] = {}
-    if subject.post_norm:
-        for sign in (1, -1):
-            branches = [Branch(target, sign) for target in targets if isinstance(target, Neuron)]
-            limits.update(zip(branches, drive_limits(subject, branches), strict=True))
+    capped = both_signs(target for target in targets if _has_drive_limit(experiment, target))
+    limits = dict(zip(capped, drive_limits(subject, capped), strict=True)) if capped else {}
     rows = [
         (
             str(target),
@@ -144,10 +143,16 @@ def register_targets(experiment: Experiment, targets: Sequence[Target]) -> pd.Da
     ]
     table = pd.DataFrame(rows, columns=TARGET_COLUMNS)
     if any(isinstance(target, Direction) for target in targets):
-        table["vector"] = [target.vector.tolist() if isinstance(target, Direction) else None for target in targets]
+        table["vector"] = [as_cell(target) if isinstance(target, Direction) else None for target in targets]
     if targets:
         experiment.store.targets.add(table.assign(key=[target.key for target in targets]))
     return table
+
+
+def _has_drive_limit(experiment: Experiment, target: Target) -> bool:
+    """A norm after the MLP caps a neuron's drive, and an expert's activation acts only where it is routed."""
+    is_routed = expert_of(target) is not None and experiment.dose(target, 1.0).mode != "inject"
+    return is_routed or (experiment.subject.post_norm and isinstance(target, Neuron))
 
 
 def sweep_table(scored: Sequence[ScoredReply], settings: Settings, labels: Sequence[tuple[str, float]]) -> pd.DataFrame:

@@ -12,8 +12,11 @@ from tl_window.scoring.scorer import Scorer
 
 
 def reply_table(scored: Sequence[ScoredReply], prompts: Sequence[Prompt], labels: pd.DataFrame) -> pd.DataFrame:
-    """A row per reply, after the columns of `labels`, which say what it was dosed with."""
-    return labels.assign(
+    """A row per reply, after the columns of `labels`, which say what it was dosed with.
+
+    If any dose changed an expert's activation, `routed` is the share of a reply's steps at which it could act.
+    """
+    table = labels.assign(
         prompt=pd.Series([prompts[each.request.prompt] for each in scored], dtype=object),
         reply=pd.Series([each.reply.text for each in scored], dtype=str),
         hit=pd.array([each.hit for each in scored], "boolean"),
@@ -24,6 +27,8 @@ def reply_table(scored: Sequence[ScoredReply], prompts: Sequence[Prompt], labels
         prompt_index=pd.Series([each.request.prompt for each in scored], dtype=int),
         draw=pd.Series([each.request.draw for each in scored], dtype=int),
     )
+    routed = pd.Series([each.reply.routed for each in scored], dtype=float)
+    return table.assign(routed=routed) if routed.notna().any() else table
 
 
 def replies_in(table: pd.DataFrame) -> list[Reply]:
@@ -90,4 +95,6 @@ def rates(table: pd.DataFrame, by: Sequence[str], confidence: float) -> pd.DataF
         flags = by_prompt[["count", "hit", "coherent"]].mean().reset_index()
     groups = flags.groupby(list(by), dropna=False, sort=False)
     counts = groups.agg(n=("count", "size"), hit=("hit", "mean"), coherent=("coherent", "mean"), count=("count", "sum"))
+    if "routed" in table:
+        counts["routed"] = table.groupby(list(by), dropna=False, sort=False).routed.mean().to_numpy()
     return with_interval(counts.astype({"hit": float, "coherent": float}).reset_index(), confidence)

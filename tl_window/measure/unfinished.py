@@ -24,6 +24,7 @@ def finished_so_far(settings: Settings, keys: CallKeys, store: Store) -> Sweep:
         targets = pd.DataFrame(columns=[*TARGET_COLUMNS, "key"])
     names = {(row.key, row.mode): row.target for row in targets.itertuples()}
     prompt_numbers = grouped(range(len(keys.prompts)), keys.prompts.__getitem__)
+    schedule = settings.start, None, list(settings.positions or ())
 
     @cache
     def label(doses: str) -> tuple[str, float] | None:
@@ -31,7 +32,11 @@ def finished_so_far(settings: Settings, keys: CallKeys, store: Store) -> Sweep:
         match doses_from_text(doses):
             case []:
                 return UNDOSED
-            case [dose] if (dose.target, dose.mode) in names and (dose.start, dose.stop) == (settings.start, None):
+            case [dose] if (dose.target, dose.mode) in names and (
+                dose.start,
+                dose.stop,
+                list(dose.positions),
+            ) == schedule:
                 return names[dose.target, dose.mode], dose.amount
         return None
 

@@ -11,7 +11,7 @@ from tl_window.core.doses import Dose
 from tl_window.core.geometry import nominal_cosine
 from tl_window.core.settings import Settings
 from tl_window.core.stats import wilson
-from tl_window.core.targets import TargetLike
+from tl_window.core.targets import TargetLike, name_of
 from tl_window.measure.edge_columns import EdgeColumns
 from tl_window.measure.evidence import evidence_of
 from tl_window.measure.peaks import at_peak
@@ -28,7 +28,8 @@ class Windows(Result, kind="Windows"):
     above its `_above` column. `_low` and `_high` bound an interval. `sweep` has the replies.
 
     At the peak, `control_rate` is how often matched random neurons hit, `on_topic` the share of hits that answer
-    their own prompt, `distinct` the share of distinct replies, and `sample` a typical hit.
+    their own prompt, `distinct` the share of distinct replies, and `sample` a typical hit. Where an expert's
+    activation was dosed, `routed` is the share of steps, up to the ceiling, that went to it.
     """
 
     how_to_get = "Get one from tw.find_windows, or from tw.windows(sweep)."
@@ -43,6 +44,7 @@ class Windows(Result, kind="Windows"):
         "g",
         "control_rate",
         "on_topic",
+        "routed",
         "sample",
     )
 
@@ -64,8 +66,10 @@ class Windows(Result, kind="Windows"):
 
     @property
     def controllers(self) -> list[str]:
-        """The targets with an open window, in the table's order."""
-        return list(dict.fromkeys(self._table.target[self._table.verdict == Verdict.OPEN]))
+        """The targets with an open window, in the table's order. Each name serves as a target in other calls."""
+        names = dict.fromkeys(self._table.target[self._table.verdict == Verdict.OPEN])
+        held = self.tables["targets"].reindex(columns=["target", "vector"]).dropna().target.tolist()
+        return [name_of(self.target(name)) if name in held else name for name in names]
 
     @property
     def doses(self) -> list[Dose]:
@@ -93,7 +97,7 @@ class Windows(Result, kind="Windows"):
             text += f". {Verdict.UNDETERMINED.reason}"
         details = self.settings.details
         if "scanned" in details:
-            text = f"{details['scanned']:,} neurons scanned, {details['scored']:,} scored; {text}"
+            text = f"{details['scanned']:,} {self.settings.candidates} scanned, {details['scored']:,} scored; {text}"
         if "funnel" in self.tables:
             stages = ", ".join(f"{row.kept:,} {row.stage}" for row in self.tables["funnel"][:-1].itertuples())
             text = f"{stages}; {text}"
@@ -136,7 +140,9 @@ def windows(sweep: Sweep, level: float | None = None) -> Windows:
     table = (
         pd.DataFrame(rows)
         if rows
-        else pd.DataFrame(columns=[*Windows.shown, "distinct", "controls", "controls_open", "width"])
+        else pd.DataFrame(columns=[*Windows.shown, "distinct", "controls", "controls_open", "width"]).drop(
+            columns="routed"
+        )
     )
     table = table.astype({"controls": "Int64", "controls_open": "Int64"})
     return Windows(table, settings, replies=sweep.to_frame(), **sweep.tables)
@@ -187,4 +193,5 @@ def window_row(response: DoseResponse, fault: Verdict | None, settings: Settings
         "c0": response.c0,
         "reach": response.drive_limit,
         "coordinate": response.coordinate,
+        **({"routed": response.rows_that_count(criteria).routed.mean()} if "routed" in response.rows else {}),
     }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tl_window.core.doses import Dose, Pin
 from tl_window.core.geometry import alignment
-from tl_window.core.targets import Branch
+from tl_window.core.targets import Branch, Neuron
 from tl_window.engine import ForcedBatch, Row, Site
 from tl_window.model.subject import Subject
 
@@ -22,8 +22,14 @@ def values_at(subject: Subject, rows: Sequence[Row], sites: Sequence[Site]) -> d
     def read(batch: ForcedBatch) -> dict[Site, Tensor]:
         return batch.run(dict.fromkeys(sites, Tensor.cpu)).seen
 
-    batches = list(subject.engine.teacher_force([[row] for row in rows], read, "reading activations"))
+    groups = [[row] for row in rows] if sites else []
+    batches = list(subject.engine.teacher_force(groups, read, "reading activations", sites))
     return {site: torch.cat([seen[site] for seen in batches]).float() for site in sites}
+
+
+def site_of(subject: Subject, neuron: Neuron) -> tuple[Site, int]:
+    """Where a neuron's activation is read, and which column there is its own."""
+    return Site("mlp", neuron.layer), subject.engine.sizes.column(neuron)
 
 
 def residuals_by_group(

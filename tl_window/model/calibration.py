@@ -11,10 +11,11 @@ from tl_window.core.arguments import checked
 from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Dose
 from tl_window.core.geometry import participation_ratio, visible
+from tl_window.core.hook_names import EMBEDDING
 from tl_window.core.prompts import Prompts, as_prompts
 from tl_window.core.targets import Neuron
 from tl_window.engine import Engine, ForcedBatch, Row, Site
-from tl_window.model.activations import residuals_by_group
+from tl_window.model.activations import residuals_by_group, values_at
 from tl_window.model.subject import Subject
 
 GENERIC_PROMPTS = (
@@ -55,7 +56,7 @@ def calibrate(
         raise ValueError(f"memory is in bytes, such as 2e9 for 2 GB, and cannot be {memory!r}.")
     engine = Engine(model, chat=chat, memory=memory, fast=fast, cache=cache)
     generic = _with_own_replies(engine, prompts)
-    sites = [Site("resid", layer) for layer in range(engine.sizes.n_layers)]
+    sites = [Site("resid", layer) for layer in (*range(engine.sizes.n_layers), EMBEDDING)]
 
     def summarise(batch: ForcedBatch) -> tuple[Tensor, Tensor, Tensor]:
         seen = batch.run(dict.fromkeys(sites, Tensor.cpu)).seen
@@ -71,8 +72,9 @@ def calibrate(
     subject = Subject(
         engine,
         criteria or Criteria(),
-        norms=norms.quantile(0.5, 1),
-        participation_ratios=ratios.quantile(0.5, 1),
+        norms=norms[:EMBEDDING].quantile(0.5, 1),
+        participation_ratios=ratios[:EMBEDDING].quantile(0.5, 1),
+        embedding_norm=float(norms[EMBEDDING].quantile(0.5)),
         mean_direction=torch.stack(direction_sums).sum(0) / norms.shape[1],
         generic=generic,
     )
@@ -93,14 +95,18 @@ def _with_own_replies(engine: Engine, prompts: Prompts) -> list[Row]:
 
 def _has_post_norm(subject: Subject) -> bool:
     """Dose a neuron through its activation and by injection, and see whether the residual moves alike."""
-    dense = subject.engine.readable_layers
-    layers = dense[len(dense) // 4 :: max(1, len(dense) // 3)]
+    engine, readable = subject.engine, subject.engine.readable_layers
+    layers = readable[len(readable) // 4 :: max(1, len(readable) // 3)]
     prompt = subject.generic[0].prompt
+    mixtures = [Site("routing", layer) for layer in layers if engine.sizes.expert_widths[layer]]
+    routing = {site.layer: weights[0] for site, weights in values_at(subject, [Row(prompt)], mixtures).items()}
     pairs = []
     for layer in layers:
-        budgets = subject.budgets(layer, subject.engine.writes(layer))
-        strongest = Neuron(layer, int(budgets.nan_to_num(torch.inf).argmin()))
-        doses = Dose(strongest, 1.0, "inject"), Dose(strongest, 1.0, "neuron")
+        expert = int(routing[layer].argmax()) if layer in routing else None
+        weight = float(routing[layer].max()) if layer in routing else 1.0
+        budgets = subject.budgets(layer, engine.writes(layer, expert))
+        strongest = Neuron(layer, int(budgets.nan_to_num(torch.inf).argmin()), expert)
+        doses = Dose(strongest, 1.0, "inject"), Dose(strongest, 1.0 / weight, "neuron")
         pairs.append([Row(prompt, subject.edits([dose])) for dose in doses])
     residuals = residuals_by_group(subject, pairs, layers, "calibrating")
     gaps = [float((injected - driven).norm() / injected.norm()) for injected, driven in residuals]

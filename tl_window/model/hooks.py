@@ -10,7 +10,7 @@ from torch import Tensor
 from tl_window.core.arguments import checked
 from tl_window.core.doses import Dose, Pin
 from tl_window.core.geometry import alignment
-from tl_window.core.targets import TargetLike
+from tl_window.core.targets import TargetLike, expert_of
 from tl_window.engine import Site
 from tl_window.model.subject import Subject
 
@@ -26,23 +26,32 @@ class ActivationCache(Protocol):
 
 @checked
 def inject(subject: Subject, target: TargetLike, g: float) -> Hooks:
-    """`fwd_hooks` that add g·B·v, for a dose `g` in budgets, to the residual leaving the target's layer.
+    """`fwd_hooks` that add g·B·v, for a dose `g` in budgets, to the residual leaving each of the target's layers.
 
     They keep no state and dose every position that they are shown, so they work with or without a cache.
     """
-    edit = subject.edit(Dose(target, g))
-    push = edit.amount * subject.vector(target)
+    dose = Dose(target, g)
+    amount = subject.raw_amount(dose)
 
-    def add(resid: Float[Tensor, "*token d_model"], hook: object) -> Float[Tensor, "*token d_model"]:
-        return resid + push.to(resid)
+    def adding(push: Float[Tensor, "d_model"]) -> Callable[..., Tensor]:
+        def add(resid: Float[Tensor, "*token d_model"], hook: object) -> Float[Tensor, "*token d_model"]:
+            return resid + push.to(resid)
 
-    return [(subject.engine.hook_name(edit.site), add)]
+        return add
+
+    writes = subject.writes(dose.target).items()
+    return [(subject.engine.hook_name(Site("resid", layer)), adding(amount * write)) for layer, write in writes]
 
 
 @checked
 def pin(subject: Subject, neuron: TargetLike, value: float) -> Hooks:
     """`fwd_hooks` that hold a neuron's activation at the raw `value`, at every position that they are shown."""
-    edit = subject.edit(Pin(neuron, value))
+    (edit,) = subject.edits([Pin(neuron, value)])
+    if expert_of(neuron) is not None:
+        raise ValueError(
+            f"TransformerLens has no hook point inside an expert, so no hook can pin {neuron}. Give a tw.Pin to "
+            "tw.generate, or use tw.inject."
+        )
 
     def hold(activations: Float[Tensor, "*token d_mlp"], hook: object) -> Float[Tensor, "*token d_mlp"]:
         return activations.index_fill(-1, torch.tensor([edit.source], device=activations.device), edit.amount)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -16,12 +16,14 @@ from torch.nn.utils.rnn import pad_sequence
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.checks import check_count, whole_numbers
 from tl_window.core.criteria import Criteria
-from tl_window.core.doses import Dose, Mode, Pin
+from tl_window.core.directions import Direction
+from tl_window.core.doses import Dose, Mode, Pin, mode_of, steps_of
 from tl_window.core.geometry import visible
+from tl_window.core.hook_names import EMBEDDING, hook_leaving
 from tl_window.core.prompts import Prompt, Prompts, as_prompts
 from tl_window.core.replies import Tokens
 from tl_window.core.settings import CalibrationSettings, Settings
-from tl_window.core.targets import Direction, Neuron, Target, TargetLike, Targets, as_target, as_targets
+from tl_window.core.targets import Neuron, Target, TargetLike, Targets, as_target, as_targets
 from tl_window.engine import Edit, Engine, Row, Site
 
 if TYPE_CHECKING:
@@ -46,7 +48,9 @@ class Subject:
     criteria: Criteria
     norms: Float[Tensor, "layer"]
     participation_ratios: Float[Tensor, "layer"]
-    mean_direction: Float[Tensor, "layer d_model"]  # the mean of r/‖r‖, which gives any write's baseline cosine
+    embedding_norm: float
+    # The mean of r/‖r‖, which gives any write's baseline cosine. The last row is the embedding's.
+    mean_direction: Float[Tensor, "layer_and_embedding d_model"]
     generic: list[Row]  # the calibration prompts, with the model's own replies
     post_norm: bool = False
 
@@ -71,19 +75,35 @@ class Subject:
         """A target, checked against this model."""
         target = as_target(target)
         sizes = self.engine.sizes
-        has_layer = 0 <= target.layer < sizes.n_layers
         if isinstance(target, Neuron):
-            width = self.engine.width(target.layer) if has_layer else max(sizes.widths)
-            if not (has_layer and 0 <= target.index < width):
-                raise ValueError(
-                    f"{target} is outside this model: it has layers 0-{sizes.n_layers - 1} and neurons 0-{width - 1}."
-                )
-        elif not has_layer or len(target.vector) != sizes.d_model:
+            self._check_neuron(target)
+        elif target.layer >= sizes.n_layers or target.width != sizes.d_model:
             raise ValueError(
-                f"{target}, of width {len(target.vector)}, does not fit this model: it has layers "
+                f"{target}, of width {target.width}, does not fit this model: it has layers "
                 f"0-{sizes.n_layers - 1} and d_model {sizes.d_model}."
             )
         return target
+
+    def _check_neuron(self, neuron: Neuron) -> None:
+        sizes, layer = self.engine.sizes, neuron.layer
+        outside = f"{neuron} is outside this model: it has layers 0-{sizes.n_layers - 1}"
+        if not 0 <= layer < sizes.n_layers:
+            raise ValueError(f"{outside} and neurons 0-{self.engine.width(*self._first_mlp()) - 1}.")
+        experts = sizes.experts(layer)
+        if neuron.expert not in experts:
+            self.engine.width(layer, experts[0])
+            example = Neuron(layer, neuron.index, experts[0])
+            has = "is dense" if experts[0] is None else f"is a mixture of experts, numbered 0-{experts[-1]}"
+            raise ValueError(f"{neuron} is outside this model: layer {layer} {has}. Name a neuron such as {example}.")
+        width = self.engine.width(layer, neuron.expert)
+        if not 0 <= neuron.index < width:
+            raise ValueError(
+                f"{outside} and neurons 0-{width - 1}{'' if neuron.expert is None else ' in that expert'}."
+            )
+
+    def _first_mlp(self) -> tuple[int, int | None]:
+        layer = self.layers()[0]
+        return layer, self.engine.sizes.experts(layer)[0]
 
     def targets(self, targets: Targets) -> list[Target]:
         """One target or many, each checked and with a budget."""
@@ -95,21 +115,36 @@ class Subject:
     def layers(self, layers: Layers = None) -> list[int]:
         """A band of layers, checked to have neurons; by default every layer that has."""
         if layers is None:
-            dense = [layer for layer, width in enumerate(self.engine.sizes.widths) if width]
-            layers = dense or [0]  # with none, layer 0 gives the error that says why
+            with_neurons = [layer for layer, width in enumerate(self.engine.sizes.widths) if width]
+            layers = with_neurons or [0]  # with none, layer 0 gives the error that says why
         band = whole_numbers("layers", layers)
         if not band or band[0] < 0 or band[-1] >= self.n_layers:
             raise ValueError(f"The layers {band} are not a band of this model: it has layers 0-{self.n_layers - 1}.")
         for layer in band:
-            self.engine.width(layer)
+            self.engine.width(layer, self.engine.sizes.experts(layer)[0])
         return band
 
-    def vector(self, target: TargetLike) -> Float[Tensor, "d_model"]:
-        """The target's write v, in fp32 on the CPU."""
+    def norm_at(self, layer: int) -> float:
+        """‖r‖ as the residual leaves a layer, or the embedding."""
+        return self.embedding_norm if layer == EMBEDDING else float(self.norms[layer])
+
+    def writes(self, target: TargetLike) -> dict[int, Float[Tensor, "d_model"]]:
+        """What a unit of raw dose adds to the residual leaving each of the target's layers, in fp32 on the CPU."""
         target = self.target(target)
         if isinstance(target, Direction):
-            return target.vector
-        return self.engine.write(target.layer, target.index).to("cpu", torch.float32, copy=True)
+            return target.vectors
+        return {target.layer: self.engine.write(target).to("cpu", torch.float32, copy=True)}
+
+    def vector(self, target: TargetLike) -> Float[Tensor, "d_model"]:
+        """The target's write v, in fp32 on the CPU.
+
+        Writes at several layers count as one at the last: their sum, each grown as the residual grows on the way there.
+        """
+        writes = self.writes(target)
+        last = max(writes)
+        if len(writes) == 1:
+            return writes[last]
+        return torch.stack([own * self.norm_at(last) / self.norm_at(layer) for layer, own in writes.items()]).sum(0)
 
     def visible(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
         """A residual or write as this model's later layers see it: centred if they use LayerNorm."""
@@ -122,11 +157,11 @@ class Subject:
         length = float(self.visible(vector).norm())
         if not length > 1e-6 * float(vector.norm()):
             raise ValueError(f"{target} writes nothing that later layers can see, so it has no budget. Choose another.")
-        return float(self.norms[target.layer]) / length
+        return self.norm_at(target.layer) / length
 
     def budgets(self, layer: int, writes: Float[Tensor, "write d_model"]) -> Float[Tensor, "write"]:
         """B for many writes to one layer; NaN for one that writes nothing."""
-        budgets = self.norms[layer] / self.visible(writes).norm(dim=-1).cpu()
+        budgets = self.norm_at(layer) / self.visible(writes).norm(dim=-1).cpu()
         return budgets.where(budgets.isfinite(), torch.nan)
 
     def baseline_cosine(self, target: TargetLike) -> float:
@@ -134,15 +169,31 @@ class Subject:
         write = self.visible(self.vector(target))
         return float(self.mean_direction[self.target(target).layer] @ write / write.norm())
 
+    def peers(self, target: Target) -> tuple[int, int | None] | None:
+        """The layer and expert whose neurons a target is compared with; None if it has no such neighbours."""
+        if isinstance(target, Neuron):
+            return target.layer, target.expert
+        if len(target.vectors) > 1 or target.layer not in self.engine.readable_layers:
+            return None
+        return target.layer, self.engine.sizes.experts(target.layer)[0]
+
+    def matched_controls(self, target: Target, n: int, avoid: Iterable[Target] = ()) -> Sequence[Target]:
+        """Matched neurons; for a target that has none, random directions."""
+        check_count("n", n)
+        return self.matched_neurons(target, n, avoid) if self.peers(target) else self.random_directions(target, n)
+
     def matched_neurons(self, target: TargetLike, n: int, avoid: Iterable[Target] = ()) -> list[Neuron]:
-        """`n` random neurons of the target's layer, drawn from those whose budgets are nearest its own."""
+        """`n` random neurons of the target's layer or expert, drawn from those whose budgets are nearest its own."""
         check_count("n", n)
         target = self.target(target)
-        budgets = self.budgets(target.layer, self.engine.writes(target.layer))
+        if (peers := self.peers(target)) is None:
+            raise ValueError(f"No layer's neurons are like {target}. tw.find_windows gives it random directions.")
+        layer, expert = peers
+        budgets = self.budgets(layer, self.engine.writes(layer, expert))
         distance = (budgets / self.budget(target)).log().abs()
         by_distance = distance.argsort().tolist()[: int(budgets.isfinite().sum())]
         taken = {target, *avoid}
-        free = [neuron for index in by_distance if (neuron := Neuron(target.layer, index)) not in taken]
+        free = [neuron for index in by_distance if (neuron := Neuron(layer, index, expert)) not in taken]
         nearest = free[: max(n, int(len(budgets) * self.criteria.matched_share))]
         return random.Random(f"{self.criteria.seed} {target}").sample(nearest, min(n, len(nearest)))
 
@@ -155,17 +206,23 @@ class Subject:
         found = []
         for i in range(n):
             layer = layers[int((i + rng.random()) / n * len(layers))]
-            writing = self.budgets(layer, self.engine.writes(layer)).isfinite().nonzero()[:, 0].tolist()
-            if free := [neuron for index in writing if (neuron := Neuron(layer, index)) not in taken]:
+            experts = self.engine.sizes.experts(layer)
+            expert = rng.choice(experts) if len(experts) > 1 else experts[0]
+            writing = self.budgets(layer, self.engine.writes(layer, expert)).isfinite().nonzero()[:, 0].tolist()
+            if free := [neuron for index in writing if (neuron := Neuron(layer, index, expert)) not in taken]:
                 found.append(rng.choice(free))
                 taken.add(found[-1])
         return found
 
-    def random_directions(self, layer: int, n: int) -> list[Direction]:
-        """`n` directions at one layer, drawn evenly from all that there are."""
+    def random_directions(self, like: Target, n: int) -> list[Direction]:
+        """`n` directions, drawn evenly from all that there are, with a target's layers and relative lengths."""
         generator = torch.Generator().manual_seed(self.criteria.seed)
-        vectors = torch.randn(n, self.engine.sizes.d_model, generator=generator)
-        return [Direction(layer, vector, f"random {number}") for number, vector in enumerate(vectors, 1)]
+        writes = self.writes(like)
+        lengths = {hook_leaving(layer): own.norm() / writes[like.layer].norm() for layer, own in writes.items()}
+        return [
+            Direction({hook: length * vector for hook, length in lengths.items()}, name=f"random {number}")
+            for number, vector in enumerate(torch.randn(n, self.engine.sizes.d_model, generator=generator), 1)
+        ]
 
     def tokens(
         self, prompts: Prompts, padding_side: Literal["left", "right"] | None = None
@@ -194,21 +251,26 @@ class Subject:
         template = list(takewhile(lambda tokens: len(set(tokens)) == 1, by_position))
         return len(template) - len(prompt) + 1
 
-    def edit(self, dose: Dose | Pin) -> Edit:
-        """A dose in the engine's raw units."""
-        target = self.target(dose.target)
-        if isinstance(dose, Pin):
-            mode, amount = "pin", dose.value
-        else:
-            mode, amount = dose.mode, dose.g * self.budget(target)
-        if mode != "inject" and isinstance(target, Neuron):
-            site = Site("mlp", target.layer)
-            return Edit(site, target.index, amount, pin=mode == "pin", start=dose.start, stop=dose.stop)
-        return Edit(Site("resid", target.layer), target, amount, self.vector(target), start=dose.start, stop=dose.stop)
+    def raw_amount(self, dose: Dose | Pin) -> float:
+        """t = g·B, or a pin's value."""
+        return dose.value if isinstance(dose, Pin) else dose.g * self.budget(dose.target)
 
-    def edits(self, doses: Iterable[Dose | Pin]) -> tuple[Edit, ...]:
-        """Several doses as edits, without those that do nothing, so that their rows can share work."""
-        return tuple(edit for edit in map(self.edit, doses) if edit.amount or edit.pin)
+    def edits(self, doses: Iterable[Dose | Pin], prompt: Tokens = ()) -> tuple[Edit, ...]:
+        """Doses in the engine's raw units, without those that do nothing, so that their rows can share work.
+
+        Only a dose that names positions needs its `prompt`.
+        """
+        edits = []
+        for dose in doses:
+            target, mode, amount = self.target(dose.target), mode_of(dose), self.raw_amount(dose)
+            if mode != "inject" and isinstance(target, Neuron):
+                whole = [Edit(Site("mlp", target.layer), self.engine.sizes.column(target), amount, pin=mode == "pin")]
+            else:
+                whole = [Edit(Site("resid", layer), target, amount, v) for layer, v in self.writes(target).items()]
+            if amount or mode == "pin":
+                stretches = steps_of(dose, len(prompt))
+                edits += [replace(edit, start=start, stop=stop) for edit in whole for start, stop in stretches]
+        return tuple(edits)
 
     def mode_for(self, target: Target) -> Mode:
         """How to dose a target when nobody says: under a post-MLP norm, a neuron must act through its activation."""

@@ -21,7 +21,7 @@ from tl_window.engine import Row, Site
 from tl_window.measure.sweeps import Sweep, coordinate_of
 from tl_window.measure.tables import controlled
 from tl_window.measure.window_tables import Windows
-from tl_window.model.activations import values_at
+from tl_window.model.activations import site_of, values_at
 from tl_window.model.subject import Subject
 from tl_window.plot.dose_response import chosen
 from tl_window.plot.pages import render, save_page
@@ -118,9 +118,10 @@ def _activations(subject: Subject, target: TargetLike, text: Behavior | Prompts)
         labels = ["prompt"] * len(prompts)
     # What all prompts open with, such as the system prompt, has the same activations in each.
     shared = next((i for i, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1), 0)
+    site, column = site_of(subject, neuron)
     lines = []
     for label, ids in zip(labels, prompts, strict=True):
-        activations = _at_every_position(subject, Row(ids), Site("mlp", neuron.layer))[shared:, neuron.index]
+        activations = _at_every_position(subject, Row(ids), site)[shared:, column]
         lines.append(_line_of_ids(subject, label, ids[shared:], activations.tolist()))
     largest = max((abs(value) for line in lines for value in line.values), default=0)
     return TokenView(f"Activation of {neuron}", lines, largest or 1.0)
@@ -131,16 +132,16 @@ def _dosed_replies(subject: Subject, dose: Dose | Pin, text: Behavior | Prompts,
         prompts = subject.encode(text.prompts[:1], horizon, text.system)
     else:
         prompts = subject.encode(as_prompts(text), horizon)
-    edit = subject.edit(dose)
-    rows = [Row(ids, (edit,)) for ids in prompts]
+    rows = [Row(ids, subject.edits([dose], ids)) for ids in prompts]
     lines = []
     for row, reply in zip(rows, subject.engine.generate(rows, horizon), strict=True):
         ids = row.prompt + reply.tokens
         resid = _at_every_position(subject, replace(row, opening=reply.tokens), Site("resid", dose.target.layer))
         cosines = alignment(resid, subject.vector(dose.target), subject.engine.sizes.centred)
-        start, stop = row.span(edit)
+        spans = [row.span(edit) for edit in row.edits]
+        is_dosed = [any(start <= position < stop for start, stop in spans) for position in range(len(ids))]
         lines.append(_line_of_ids(subject, "cos θ", ids, cosines.tolist()))
-        lines.append(_line_of_ids(subject, "dosed", ids, [0.5 if start <= i < stop else 0.0 for i in range(len(ids))]))
+        lines.append(_line_of_ids(subject, "dosed", ids, [0.5 if dosed else 0.0 for dosed in is_dosed]))
     return TokenView(f"The residual's cosine with {dose.target}, and the positions that were dosed", lines, 1.0)
 
 
@@ -148,7 +149,7 @@ def ladder_rows(sweep: Sweep, target: str) -> pd.DataFrame:
     """A target's replies and the undosed ones, each with its dose's `cosine` and its `state` in a word."""
     table, about = sweep.to_frame(), sweep.tables["targets"].set_index("target").loc[target]
     dosed = table[(table.target == target) & (table.g != 0)]
-    resting = about.c0 if coordinate_of(about["mode"], sweep.settings) == "measured" else 0.0
+    resting = about.c0 if coordinate_of(target, about["mode"], sweep.settings) == "measured" else 0.0
     rows = pd.concat([sweep.tables["baseline"].assign(cosine=resting), dosed.assign(cosine=sweep.cosines_of(dosed))])
     fits = {
         "not finite": rows.stop == StopReason.NON_FINITE,

@@ -45,7 +45,7 @@ def margin_derivatives(
     def share_of_mean(batch: ForcedBatch) -> Float[Tensor, ""]:
         return margins(batch.run(), prompts[batch.part]).sum() / len(prompts)
 
-    writes = [(target.layer, subject.vector(target)) for target in curved]
+    writes = [subject.writes(target) for target in curved]
     groups = [prompt.rows for prompt in prompts]
     return subject.engine.differentiate(groups, share_of_mean, layers, writes, start, relevance)
 
@@ -67,19 +67,20 @@ def attribute(
     prompts = margin_rows(subject, behavior)
     if start is not None:
         check_count("start", start, least=0)
+    chosen = [] if targets is None else subject.targets(targets)
     if targets is None:
         neurons = neurons_of(subject)
         found = margin_derivatives(subject, prompts, neurons.layers, start=start)
         alpha, budget = neurons.projections(found.gradient).numpy(), neurons.budgets().numpy()
         table = pd.DataFrame({"target": neurons.ids, "alpha": alpha, "beta": np.nan, "budget": budget})
     else:
-        chosen = subject.targets(targets)
-        layers = sorted({target.layer for target in chosen})
+        writes = [subject.writes(target) for target in chosen]
+        layers = sorted({layer for write in writes for layer in write})
         found = margin_derivatives(subject, prompts, layers, chosen if curvature else (), start)
         table = pd.DataFrame(
             {
                 "target": [str(target) for target in chosen],
-                "alpha": [float(found.gradient[target.layer] @ subject.vector(target)) for target in chosen],
+                "alpha": [sum(float(found.gradient[layer] @ v) for layer, v in write.items()) for write in writes],
                 "beta": found.curvature.numpy() if curvature else np.nan,
                 "budget": [subject.budget(target) for target in chosen],
             }
@@ -88,4 +89,5 @@ def attribute(
         raise FloatingPointError("The undosed margin is not finite. Check the model's weights and any hooks on it.")
     table = table.astype({"alpha": float, "beta": float, "budget": float})
     table = table.assign(alpha_budget=table.budget * table.alpha, beta_budget=table.budget**2 * table.beta)
-    return Attribution(table, replace(subject.settings("attribute", behavior, margin=found.value), start=start))
+    settings = replace(subject.settings("attribute", behavior, margin=found.value), start=start)
+    return Attribution(table, settings).holding(chosen)

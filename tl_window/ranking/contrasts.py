@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tl_window.behaviors.behavior import Behavior
+from tl_window.core.hook_names import EMBEDDING
 from tl_window.engine import ForcedBatch, Row, Site
 from tl_window.model.features import FeatureSet, FeatureValues
 from tl_window.model.subject import Subject
@@ -48,7 +49,10 @@ def activation_gaps(features: FeatureSet, rows: ContrastRows) -> Gap:
 
 
 def residual_gaps(subject: Subject, rows: ContrastRows) -> Gap:
-    """The difference between the two sides' mean residuals, as `[layer d_model]` at each place."""
+    """The difference between the two sides' mean residuals, as `[layer d_model]` at each place.
+
+    The last row is the embedding's, so that its layer number, −1, indexes it.
+    """
     return Gap(*subject.visible(torch.stack(_mean_differences(subject, rows, _residual_readers(subject)), 1)))
 
 
@@ -74,12 +78,13 @@ def gaps_and_cosines(features: FeatureSet, rows: ContrastRows) -> tuple[Gap, Gap
 def write_cosines(features: FeatureSet, axes: Float[Tensor, "layer d_model"]) -> FeatureValues:
     """The cosine of each feature's write with its layer's axis."""
     subject = features.subject
-    scaled = normalize(subject.visible(axes), dim=-1) / subject.norms[:, None]
+    norms = torch.tensor([subject.norm_at(site.layer) for site in _residual_readers(subject)])
+    scaled = normalize(subject.visible(axes), dim=-1) / norms[:, None]
     return features.projections(scaled) * features.budgets()
 
 
 def _residual_readers(subject: Subject) -> dict[Site, Callable[[Tensor], Tensor]]:
-    return {Site("resid", layer): Tensor.float for layer in range(subject.n_layers)}
+    return {Site("resid", layer): Tensor.float for layer in (*range(subject.n_layers), EMBEDDING)}
 
 
 def _mean_differences(
@@ -99,7 +104,7 @@ def _mean_differences(
         seen = batch.run({site: partial(weighted_sum, reader, weight) for site, reader in readers.items()}).seen
         return [seen[site].cpu() for site in readers]
 
-    batches = subject.engine.teacher_force([[row] for row in rows], read, "screening")
+    batches = subject.engine.teacher_force([[row] for row in rows], read, "screening", readers)
     totals = next(batches)
     for sums in batches:
         totals = [total + more for total, more in zip(totals, sums, strict=True)]

@@ -1,6 +1,6 @@
 """Rankers as the race takes them: by name or as functions, each served what it declares that it needs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.functions import check_function
 from tl_window.core.prompts import Prompts
-from tl_window.core.targets import Neuron, TargetLike, Targets, as_targets, neurons_only
+from tl_window.core.targets import Target, TargetLike, Targets, as_targets, neurons_only
 from tl_window.model.features import FeatureValues, neurons_of
 from tl_window.model.subject import Subject
 from tl_window.ranking.needs import needs_of
@@ -62,7 +62,7 @@ def _name(ranker: str | Ranker) -> str:
     return ranker if isinstance(ranker, str) else getattr(ranker, "__name__", "ranker")
 
 
-def run_ranker(ranker: Ranker, subject: Subject, behavior: Behavior, k: int, pool: list[Neuron] | None) -> Scores:
+def run_ranker(ranker: Ranker, subject: Subject, behavior: Behavior, k: int, pool: Sequence[Target] | None) -> Scores:
     """The ranker's scores. It raises `ValueError` if the behaviour lacks what it needs."""
     needs = needs_of(ranker)
     if needs.margin:
@@ -85,6 +85,8 @@ def run_ranker(ranker: Ranker, subject: Subject, behavior: Behavior, k: int, poo
 
 def _as_scores(subject: Subject, ranking: Ranking) -> Scores:
     if isinstance(ranking, Scores):
+        if ranking.settings.candidates != "neurons":
+            raise ValueError("It ranked an SAE's features, and the race is among neurons. Use tw.find_windows on them.")
         return ranking
     values = _values_of(subject, ranking)
     if values.isposinf().any():
@@ -101,7 +103,9 @@ def _as_scores(subject: Subject, ranking: Ranking) -> Scores:
 def _values_of(subject: Subject, ranking: Any) -> FeatureValues:
     neurons = neurons_of(subject)
     if isinstance(ranking, Tensor | np.ndarray) and ranking.ndim != 1:
-        shape = [subject.n_layers, max(subject.engine.sizes.widths)]
+        shape = [subject.n_layers, max(subject.engine.sizes.dense_widths)]
+        if "expert" in neurons.table:
+            raise ValueError("The neurons of experts lie on no grid. Give a dict of scores by neuron, or a list.")
         if list(ranking.shape) != shape:
             raise ValueError(f"It gave scores of shape {list(ranking.shape)}, not {shape}.")
         return torch.as_tensor(ranking).cpu()[neurons.table["layer"].tolist(), neurons.table["index"].tolist()]

@@ -1,13 +1,13 @@
 """What the costly rankers work on: a pool of neurons, and prompts to select them on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.prompts import Prompt, Prompts, as_prompts, asked
-from tl_window.core.targets import Neuron, Targets, listed, neurons_only
+from tl_window.core.targets import Target, Targets, listed, neurons_only
 from tl_window.model.features import neurons_of
 from tl_window.model.subject import Subject
 from tl_window.ranking.scores import ranked
@@ -28,7 +28,7 @@ class PromptSplit(NamedTuple):
     test: list[Prompt]
 
 
-def pool_of(subject: Subject, behavior: Behavior, pool: Pool) -> list[Neuron]:
+def pool_of(subject: Subject, behavior: Behavior, pool: Pool) -> Sequence[Target]:
     """The neurons that a `pool` argument stands for."""
     if pool is None or isinstance(pool, int):
         if pool is not None and pool < 1:

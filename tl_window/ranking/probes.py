@@ -87,5 +87,5 @@ def _edits(subject: Subject, branch: Branch, g: float, prompt: Tokens, start: in
 
     The template's opening is left undosed, since it is often most of a prompt and can then be shared.
     """
-    edit = subject.edit(subject.dose(branch.target, branch.sign * g))
-    return (replace(edit, start=subject.question_step(prompt) if start is None else start),)
+    edits = subject.edits([subject.dose(branch.target, branch.sign * g)])
+    return tuple(replace(edit, start=subject.question_step(prompt) if start is None else start) for edit in edits)

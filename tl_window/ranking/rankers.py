@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 import torch
+from torch.nn.functional import normalize
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
@@ -45,7 +46,7 @@ def signed_score(subject: Subject, behavior: Behavior) -> Scores:
     """(v·readout)·Δa: how far a neuron's change in activation moves the residual along the final readout axis."""
     neurons = neurons_of(subject)
     axes = readout_axes(subject, contrast_rows(subject, behavior))
-    final_axis = axes[-1] / axes[-1].norm()
+    final_axis = normalize(axes[subject.n_layers - 1], dim=0)
     along_axis = neurons.projections(final_axis.expand_as(axes))
     return _scores(neurons, behavior, "(v·readout)·Δa", along_axis * _delta_a(neurons, behavior))
 

@@ -9,21 +9,29 @@ from torch import Tensor
 
 from tl_window.core.checks import check_count
 from tl_window.core.settings import Settings
-from tl_window.core.targets import Neuron, TargetLike, as_target, neurons_only
+from tl_window.core.targets import Target, TargetLike, as_target
 from tl_window.model.features import FeatureSet, FeatureValues
 from tl_window.storage.result import Result
 
+SAVED_DIRECTIONS = 100  # of a ranking of an SAE's features
+
 
 class Scores(Result, kind="Scores"):
-    """A row per ranked neuron, best first. A `score`'s sign is the sign of dose that the ranker expects to work."""
+    """A row per ranked neuron or feature, best first. A `score`'s sign is the sign of dose that should work."""
 
     shown = ("rank", "target", "score", "by")
+    unsaved = ("features",)
+    features: FeatureSet | None = None  # an SAE's, from which any of them can be taken
 
     @property
     def values(self) -> Float[Tensor, "layer d_mlp"]:
         """The signed scores of dense neurons as a grid; NaN for one that was not ranked."""
-        grid = np.full(self.settings.detail("shape", list), np.nan, np.float32)
-        grid[self._table["layer"], self._table["index"]] = self._table.score
+        shape = self.settings.detail("shape", list)
+        if not shape[1] or "among" in self.settings.details:
+            raise ValueError("Only dense neurons lie on a grid. The scores of experts and SAEs are in .to_frame().")
+        dense = self._table[self._table.expert.isna()] if "expert" in self._table else self._table
+        grid = np.full(shape, np.nan, np.float32)
+        grid[dense["layer"], dense["index"]] = dense.score
         return torch.from_numpy(grid)
 
     def top_ids(self, k: int) -> list[str]:
@@ -31,9 +39,10 @@ class Scores(Result, kind="Scores"):
         check_count("k", k)
         return list(self._table.target.head(k))
 
-    def top(self, k: int) -> list[Neuron]:
-        """The best `k` neurons."""
-        return neurons_only([as_target(name) for name in self.top_ids(k)], "This ranking is not of neurons.")
+    def top(self, k: int) -> list[Target]:
+        """The best `k` neurons, or features as directions. A saved ranking holds the vectors of its first 100."""
+        ids = self.top_ids(k)
+        return [self.target(name) for name in ids] if self.features is None else self.features.targets(ids)
 
     def rank(self, neuron: TargetLike) -> int:
         """A neuron's place in the ranking; 1 is best."""
@@ -49,7 +58,7 @@ class Scores(Result, kind="Scores"):
         return places.reindex(ids).astype(float).tolist()
 
     def summary(self) -> str:
-        return f"{len(self):,} neurons by {self.settings.details['ranker']}"
+        return f"{len(self):,} {self.settings.candidates} by {self.settings.details['ranker']}"
 
 
 def ranked(features: FeatureSet, measures: Mapping[str, FeatureValues], settings: Settings) -> Scores:
@@ -68,9 +77,13 @@ def ranked(features: FeatureSet, measures: Mapping[str, FeatureValues], settings
     order = np.lexsort((places.max(0), places.min(0)))
     order = order[~np.isnan(score[order])]
 
-    table = features.table.iloc[order][["target", "layer", "index"]].assign(score=score[order])
+    table = features.table.iloc[order].drop(columns="group").assign(score=score[order])
     table.insert(0, "rank", np.arange(1, len(order) + 1))
     if len(measures) > 1:
         table["by"] = np.array(list(measures))[best_measure[order]]
     sizes = features.subject.engine.sizes
-    return Scores(table, settings.with_details(shape=[sizes.n_layers, max(sizes.widths)]))
+    scores = Scores(table, settings.with_details(shape=[sizes.n_layers, max(sizes.dense_widths)], **features.details))
+    if features.saes:
+        scores.features = features
+        scores.holding(scores.top(SAVED_DIRECTIONS))
+    return scores

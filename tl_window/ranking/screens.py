@@ -11,7 +11,7 @@ from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
 from tl_window.engine import Row
 from tl_window.model.activations import values_at
-from tl_window.model.features import FeatureSet, FeatureValues, neurons_of
+from tl_window.model.features import Among, FeatureSet, FeatureValues, candidates
 from tl_window.model.subject import Layers, Subject
 from tl_window.ranking.contrasts import ContrastRows, Gap, activation_gaps, contrast_rows, gaps_and_cosines
 from tl_window.ranking.needs import Needs
@@ -20,24 +20,27 @@ from tl_window.ranking.scores import Scores, ranked
 Method = Literal["default", "paper"]
 # Raise this with any change to how the screen ranks, so that folders do not keep their old candidates.
 SCREEN_VERSION = 3
-# A feature builds the attention sink if, on a prompt's first token, it fires at this dose in budgets, and this many
+# A neuron builds the attention sink if, on a prompt's first token, it fires at this dose in budgets, and this many
 # times as hard as the median of its layer.
 SINK_DOSE, SINK_MULTIPLE = 0.2, 20
 
 
 @Needs(contrast=True)
 @checked
-def screen(subject: Subject, behavior: Behavior, method: Method = "default", *, layers: Layers = None) -> Scores:
+def screen(
+    subject: Subject, behavior: Behavior, method: Method = "default", *, layers: Layers = None, among: Among = None
+) -> Scores:
     """Rank neurons by Δa, their mean activation with the behaviour minus without. It runs forward only.
 
     The default adds Δa/B (the dose, in budgets, that the contrast itself amounts to) and the write's cosine with the
     difference of mean residuals, each standardised within its layer. It does so at the last prompt token and over the
     first ten reply tokens, and merges the two rankings by each neuron's better rank. Attention-sink neurons score 0.
     `method="paper"` is the plain |Δa| at the last prompt token. `layers` is a band, such as `range(16, 28)`.
+    An expert's neuron counts times its routing weight. `among` ranks an SAE's `Features` in place of neurons.
     """
     if method not in get_args(Method):
         raise ValueError(f'There is no screen {method!r}. Choose "default" or "paper".')
-    return screen_features(neurons_of(subject, layers), behavior, method)
+    return screen_features(candidates(subject, layers, among), behavior, method)
 
 
 def screen_features(features: FeatureSet, behavior: Behavior, method: Method = "default") -> Scores:
@@ -64,6 +67,8 @@ def contrast_scores(features: FeatureSet, rows: ContrastRows) -> dict[str, Featu
 
 
 def _builds_sink(features: FeatureSet) -> Bool[Tensor, "feature"]:
+    if features.saes:  # that token's residual is huge, and sets off features that have nothing to do with it
+        return torch.zeros(len(features), dtype=torch.bool)
     subject, readers = features.subject, features.readers()
     seen = values_at(subject, [Row(subject.generic[0].prompt[:1])], list(readers))
     at_first_token = torch.cat([read(seen[site])[0] for site, read in readers.items()])

@@ -1,7 +1,7 @@
 """The keys under which replies and scores are kept: whatever determines them, and nothing else."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,17 +37,18 @@ class DoseKey(NamedTuple):
     amount: float
     start: int | None = None
     stop: int | None = None
+    positions: Sequence[int] = ()
 
     @classmethod
     def of(cls, dose: Dose | Pin) -> "DoseKey":
         start, stop = (None if step is None else int(step) for step in (dose.start, dose.stop))
         if isinstance(dose, Pin):
-            return cls(dose.target.key, "raw pin", dose.value, start, stop)
-        return cls(dose.target.key, dose.mode, dose.g, start, stop)
+            return cls(dose.target.key, "raw pin", dose.value, start, stop, dose.positions or ())
+        return cls(dose.target.key, dose.mode, dose.g, start, stop, dose.positions or ())
 
 
 def doses_as_text(doses: Iterable[DoseKey]) -> str:
-    return json.dumps(list(doses))
+    return json.dumps([dose if dose.positions else dose[:-1] for dose in doses])
 
 
 def doses_from_text(text: str) -> list[DoseKey]:

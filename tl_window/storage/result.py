@@ -1,15 +1,19 @@
 """What every measurement returns."""
 
 import html
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import pandas as pd
 
+from tl_window.core.directions import Direction
 from tl_window.core.settings import Json, Settings, plain
+from tl_window.core.targets import Target, TargetLike, neuron_named
 from tl_window.storage.files import PathLike, encode, write_atomically
 from tl_window.storage.spreadsheets import as_csv
+from tl_window.storage.vector_cells import as_cell, direction_in
 
 SHOWN_ROWS = 20
 TEXT_AND_SHEETS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".html", ".xlsx", ".xls")
@@ -55,6 +59,26 @@ class Result:
     def to_frame(self) -> pd.DataFrame:
         """The whole table, as a copy."""
         return self._table.copy()
+
+    def target(self, name: TargetLike) -> Target:
+        """One of this result's targets, by its name in the table, ready to be dosed again."""
+        held = self.tables.get("targets")
+        if held is not None and "vector" in held:
+            for row in held[held.target == str(name)].dropna(subset="vector").itertuples():
+                return direction_in(row.target, row.layer, row.vector)
+        if (neuron := neuron_named(str(name))) is None:
+            raise ValueError(
+                f"This result does not hold the vector of {name}. Check the name; an SAE's feature is also "
+                "features[name]."
+            )
+        return neuron
+
+    def holding(self, targets: Iterable[Target]) -> Self:
+        """Keep the vectors of any directions among the `targets`, so that they are saved too."""
+        if directions := [target for target in dict.fromkeys(targets) if isinstance(target, Direction)]:
+            rows = [(str(direction), direction.layer, as_cell(direction)) for direction in directions]
+            self.tables["targets"] = pd.DataFrame(rows, columns=["target", "layer", "vector"])
+        return self
 
     def save(self, path: PathLike) -> None:
         """Write everything to one Parquet file, atomically. `tw.read` gives it back."""

@@ -1,10 +1,11 @@
 """Replies and kept scores, in memory or in a run's folder."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
 
@@ -80,7 +81,7 @@ class Store:
                 sampling = getattr(row, "sampling", "")
                 key = ReplyKey(row.prompt, row.doses, row.horizon, row.loop_length, row.draw, opening, sampling)
                 if wanted(key):
-                    yield key, _as_reply(row.text, row.stop, row.tokens, row.cuts, row.cosine)
+                    yield key, _as_reply(row)
 
     def scores(self, keys: Sequence[str], compute: Callable[[Sequence[int]], list[T]]) -> list[T]:
         """The score under each key, as JSON gives it back. `compute` gets the numbers of the missing keys, one for
@@ -121,7 +122,7 @@ class Store:
             rows = {row.key: row for row in self._parts.get(part_name).itertuples()}
             for i in numbers:
                 row = rows[stored[i]]
-                found[i] = _as_reply(row.text, row.stop, row.tokens, row.cuts, row.cosine)
+                found[i] = _as_reply(row)
         return found
 
 
@@ -141,8 +142,10 @@ def _as_row(key: ReplyKey, reply: Reply) -> dict[str, object]:
         "tokens": json.dumps(reply.tokens),
         "cuts": json.dumps(reply.cuts),
         "cosine": reply.cosine,
+        "routed": reply.routed,
     }
 
 
-def _as_reply(text: str, stop: str, tokens: str, cuts: str, cosine: float) -> Reply:
-    return Reply(text, StopReason(stop), tuple(json.loads(tokens)), tuple(json.loads(cuts)), cosine)
+def _as_reply(row: Any) -> Reply:
+    tokens, cuts = (tuple(json.loads(cell)) for cell in (row.tokens, row.cuts))
+    return Reply(row.text, StopReason(row.stop), tokens, cuts, row.cosine, getattr(row, "routed", math.nan))

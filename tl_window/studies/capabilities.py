@@ -68,12 +68,14 @@ def _price(subject: Subject, doses: Doses, questions: Quiz) -> Price:
         check_same_model(doses.settings, experiment.settings)
         doses = doses.doses
     conditions: list[Condition] = [({"target": "undosed", "g": 0.0, "dose": 0}, [])]
-    for number, dose in enumerate(as_doses(doses), 1):
+    given = as_doses(doses)
+    for number, dose in enumerate(given, 1):
         g = dose.value / subject.budget(dose.target) if isinstance(dose, Pin) else dose.g
         conditions.append(({"target": str(dose.target), "g": g, "dose": number}, [dose]))
     replies = experiment.table(conditions)
     table = rates(replies, [*DOSE_COLUMNS, "dose"], subject.criteria.confidence).drop(columns="dose")
-    return Price(table.assign(lost=table.rate[0] - table.rate), experiment.settings, replies=replies)
+    price = Price(table.assign(lost=table.rate[0] - table.rate), experiment.settings, replies=replies)
+    return price.holding(dose.target for dose in given)
 
 
 def _leverage_and_reach(sweep: Sweep, capable: ReplyTest | None) -> Capability:

@@ -54,4 +54,4 @@ def find_ceilings(subject: Subject, targets: Targets, behavior: Behavior | None 
         about = {"depth": response.layer / subject.n_layers, "budget": response.budget}
         rows.append({**branch, **about, "ceiling": ceiling, "ceiling_above": above, "m": float(dose_at(ceiling))})
         cliffs.append(pd.DataFrame({**branch, "g": np.abs(response.g), "coherent": outcomes.rate(outcomes.coherent)}))
-    return Ceilings(pd.DataFrame(rows), swept.settings, cliff=pd.concat(cliffs))
+    return Ceilings(pd.DataFrame(rows), swept.settings, cliff=pd.concat(cliffs)).holding(found)

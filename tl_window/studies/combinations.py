@@ -52,7 +52,8 @@ def stack(subject: Subject, doses: Iterable[Dose], behavior: Behavior) -> Stack:
     conditions: list[Condition] = [({"k": 0, "added": ""}, [])]
     conditions += [({"k": k, "added": str(dose.target)}, given[:k]) for k, dose in enumerate(given, 1)]
     replies = experiment.table(conditions)
-    return Stack(rates(replies, ["k", "added"], subject.criteria.confidence), experiment.settings, replies=replies)
+    table = rates(replies, ["k", "added"], subject.criteria.confidence)
+    return Stack(table, experiment.settings, replies=replies).holding(dose.target for dose in given)
 
 
 @checked
@@ -70,4 +71,5 @@ def search_pair(subject: Subject, a: Dose, b: Dose, behavior: Behavior, steps: i
     # A pin of size 0 would ablate its neuron, where the first step stands for the other dose alone.
     replies = experiment.table([({"g_a": mix[0].g, "g_b": mix[1].g}, [own for own in mix if own.g]) for mix in mixes])
     table = rates(replies, ["g_a", "g_b"], subject.criteria.confidence)
-    return PairSearch(table.sort_values("rate", ascending=False, kind="stable"), experiment.settings, replies=replies)
+    best_first = table.sort_values("rate", ascending=False, kind="stable")
+    return PairSearch(best_first, experiment.settings, replies=replies).holding([a.target, b.target])

@@ -12,6 +12,7 @@ from tl_window.core.prompts import Prompt, Prompts, as_prompts
 from tl_window.core.stats import Floats
 from tl_window.core.targets import Neuron, Target
 from tl_window.engine import ForcedBatch, Row, Site
+from tl_window.model.activations import site_of
 from tl_window.model.subject import Subject
 
 TEXTS_AT_ONCE = 128
@@ -99,12 +100,14 @@ class Activity:
 
     def _activations(self, rows: Sequence[Row]) -> Iterator[Floats]:
         target = self._target
-        site = Site("mlp" if isinstance(target, Neuron) else "resid", target.layer)
+        site, column = (
+            site_of(self._subject, target) if isinstance(target, Neuron) else (Site("resid", target.layer), 0)
+        )
         write = self._subject.visible(self._subject.vector(target))
 
         def activation(values: Float[Tensor, "read d"]) -> Float[Tensor, "read"]:
             if isinstance(target, Neuron):
-                return values[:, target.index].float().cpu()
+                return values[:, column].float().cpu()
             return values.float().cpu() @ write / write.square().sum()
 
         def read(batch: ForcedBatch) -> list[Floats]:
@@ -113,7 +116,7 @@ class Activity:
                 raise FloatingPointError("The undosed model's activations are not finite. Load it in a wider dtype.")
             return [own.numpy() for own in seen.split([len(row.reads) for row in batch.rows])]
 
-        for batch in self._subject.engine.teacher_force([[row] for row in rows], read, "reading contexts"):
+        for batch in self._subject.engine.teacher_force([[row] for row in rows], read, "reading contexts", [site]):
             yield from batch
 
     def _add(self, name: str, row: Row, activations: Floats, positions: range) -> None:

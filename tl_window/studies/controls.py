@@ -67,11 +67,11 @@ class Affordance(Result, kind="Affordance"):
 @checked
 def random_controls(subject: Subject, target: TargetLike, behavior: Behavior, n: int = 10) -> RandomControls:
     """Search for windows on the target, and on `n` random neurons of its layer with budgets like its own."""
-    neurons = [subject.target(target), *subject.matched_neurons(target, n)]
+    neurons = [subject.target(target), *subject.matched_controls(subject.target(target), n)]
     found = find_windows(subject, neurons, behavior, controls=0)
     columns = ["target", "budget", "sign", "verdict", "ceiling", "peak", "peak_low", "peak_high"]
     table = found.best().loc[list(map(str, neurons))].reset_index()[columns]
-    return RandomControls(table, found.settings.for_call("random_controls"), windows=found.to_frame())
+    return RandomControls(table, found.settings.for_call("random_controls"), windows=found.to_frame()).holding(neurons)
 
 
 @checked
@@ -106,11 +106,12 @@ def affordance(
         ({"condition": "undosed", "target": ""}, []),
         ({"condition": "target", "target": str(found)}, [subject.dose(found, g)]),
     ]
-    for neuron in subject.matched_neurons(found, n):
+    for neuron in subject.matched_controls(found, n):
         conditions.append(({"condition": "random", "target": str(neuron)}, [subject.dose(neuron, g)]))
     experiments = {
         name: Experiment.of(subject, behavior.but(prompts=own), "affordance") for name, own in groups.items()
     }
     replies = pd.concat(experiment.table(conditions).assign(group=name) for name, experiment in experiments.items())
     table = rates(replies, ["group", "condition"], subject.criteria.confidence)
-    return Affordance(table, subject.settings("affordance", behavior, target=str(found), g=g), replies=replies)
+    settings = subject.settings("affordance", behavior, target=str(found), g=g)
+    return Affordance(table, settings, replies=replies).holding([found])

@@ -96,9 +96,7 @@ def _susceptibility(margin: Floats, criteria: Criteria) -> float:
 
 
 def _random_susceptibility(subject: Subject, prompts: Sequence[MarginRows], branch: Branch) -> float:
-    if branch.target.layer not in subject.engine.readable_layers:
-        return np.nan
-    controls = [Branch(neuron, branch.sign) for neuron in subject.matched_neurons(branch.target, CONTROLS)]
+    controls = [Branch(control, branch.sign) for control in subject.matched_controls(branch.target, CONTROLS)]
     margins = [_margins_along(subject, prompts, control, _subthreshold(subject.criteria)) for control in controls]
     values = [_susceptibility(margin, subject.criteria) for margin in margins]
     return float(np.mean(values)) if values else np.nan
@@ -138,7 +136,7 @@ def margin_curves(
         label = {"target": name, "sign": branch.sign}
         margin = _margins_along(subject, prompts, branch, COSINES)
         quadratic, tanh = fit_curves(margin, COSINES, subject.criteria)
-        coordinate = coordinate_of(subject.mode_for(branch.target), at_zero.settings)
+        coordinate = coordinate_of(branch.target, subject.mode_for(branch.target), at_zero.settings)
         cosines = _in_coordinate(subject, branch, COSINES, coordinate)
         curves.append(
             pd.DataFrame({**label, "cosine": cosines, "margin": margin, "quadratic": quadratic, "tanh": tanh})
@@ -170,4 +168,4 @@ def margin_curves(
             }
         )
     settings = subject.settings("margin_curves", behavior, margin=at_zero.margin)
-    return MarginCurves(pd.DataFrame(rows), settings, curves=pd.concat(curves), gains=pd.concat(gains))
+    return MarginCurves(pd.DataFrame(rows), settings, curves=pd.concat(curves), gains=pd.concat(gains)).holding(found)

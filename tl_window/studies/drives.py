@@ -46,7 +46,7 @@ def drive_curve(
     table = table.assign(
         measured=measure_cosines(subject, doses), nominal=drive(table.g), exact=drive(table.g, table.c0)
     )
-    return DriveCurve(table, subject.settings("drive_curve"))
+    return DriveCurve(table, subject.settings("drive_curve")).holding(found)
 
 
 @checked

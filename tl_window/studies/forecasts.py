@@ -15,6 +15,7 @@ from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_share
 from tl_window.core.doses import Dose
 from tl_window.core.geometry import signed_dose
+from tl_window.core.hook_names import EMBEDDING
 from tl_window.core.stats import Floats
 from tl_window.core.targets import Branch, Neuron, TargetLike, Targets, as_targets, both_signs
 from tl_window.engine import ForcedBatch
@@ -132,7 +133,7 @@ class Forecast(Ceilings, kind="Forecast"):
         subject = subject or self.subject
         n_layers = self.settings.model.n_layers
         found = subject.targets(targets) if subject else as_targets(targets)
-        if set(signs) - {1, -1} or not all(0 <= target.layer < n_layers for target in found):
+        if set(signs) - {1, -1} or not all(EMBEDDING <= target.layer < n_layers for target in found):
             raise ValueError(f"A forecast needs a sign of +1 or -1, and a target in layers 0-{n_layers - 1}.")
         branches = [Branch(target, sign) for target in found for sign in signs]
         rows = [(str(branch.target), branch.sign, branch.target.layer / n_layers) for branch in branches]
@@ -157,7 +158,7 @@ class Forecast(Ceilings, kind="Forecast"):
             by_depth=self._ceilings(table, "depth"),
             by_constant=self._ceilings(table, "constant"),
         )
-        return Predictions(table, self.settings.with_details(expected_trigger=expected_trigger))
+        return Predictions(table, self.settings.with_details(expected_trigger=expected_trigger)).holding(found)
 
     def predict(self, target: TargetLike, sign: int = 1, *, subject: Subject | None = None) -> float:
         """One branch's ceiling, as a nominal cosine. `commit` gives many at once, with intervals."""

@@ -17,6 +17,7 @@ from tl_window.core.arguments import checked
 from tl_window.core.criteria import Criteria
 from tl_window.core.doses import Dose
 from tl_window.core.geometry import signed_dose
+from tl_window.core.hook_names import EMBEDDING
 from tl_window.core.stats import Floats
 from tl_window.core.targets import Target, Targets
 from tl_window.engine import Row
@@ -75,11 +76,11 @@ def expected_dose(behavior: Behavior, sign: int) -> float:
     return signed_dose(min(behavior.expected_trigger, 0.95), sign)
 
 
-def _unit_writes(subject: Subject, layer: int) -> Float[Tensor, "d_mlp d_model"]:
-    """A layer's unit writes; random directions stand in where it has no neurons."""
+def _unit_writes(subject: Subject, target: Target) -> Float[Tensor, "neuron d_model"]:
+    """The unit writes of the neurons beside a target; random directions stand in where there are none."""
     sizes = subject.engine.sizes
-    if layer in subject.engine.readable_layers:
-        writes = subject.engine.writes(layer).cpu()
+    if peers := subject.peers(target):
+        writes = subject.engine.writes(*peers).cpu()
     else:
         writes = torch.randn(1024, sizes.d_model, generator=torch.Generator().manual_seed(subject.criteria.seed))
     return normalize(subject.visible(writes), dim=-1)
@@ -101,10 +102,11 @@ def write_geometry(
     best = measured_windows(subject, behavior, found, windows).drop_duplicates("target").set_index("target")
     units = {target: normalize(subject.visible(subject.vector(target)), dim=0) for target in found}
 
+    last = subject.n_layers - 1
     rows, growth = [], []
     for target, unit in units.items():
         on_axis = float(unit @ axes[target.layer])
-        others = (_unit_writes(subject, target.layer) @ axes[target.layer]).numpy()
+        others = (_unit_writes(subject, target) @ axes[target.layer]).numpy()
         window = best.reindex([str(target)]).iloc[0]
         g = float(window.g) if window.verdict == Verdict.OPEN else expected_dose(behavior, 1 if on_axis >= 0 else -1)
         shifts = (_dose_effect(subject, sides.without_it, subject.dose(target, g)) * axes).sum(-1)
@@ -118,10 +120,10 @@ def write_geometry(
                 "off_axis": max(1 - on_axis**2, 0) ** 0.5,
                 **_band(others, subject.criteria),
                 "percentile": 100 * float(np.mean(np.abs(others) < abs(on_axis) - 1e-6)),
-                "on_final_axis": float(unit @ axes[-1]),
-                "write_norm": float(subject.norms[target.layer]) / subject.budget(target),
+                "on_final_axis": float(unit @ axes[last]),
+                "write_norm": subject.norm_at(target.layer) / subject.budget(target),
                 "g": g,
-                "final_effect": float(effects[-1]),
+                "final_effect": float(effects[last]),
                 "trigger": float(window.trigger),
                 "ceiling": float(window.ceiling),
             }
@@ -131,8 +133,10 @@ def write_geometry(
         subject.settings("write_geometry", behavior),
         growth=pd.DataFrame(growth, columns=["target", "layer", "shift", "effect"]),
         pairs=_pairs(subject, units),
-        axes=pd.DataFrame({"layer": range(subject.n_layers), "axis": pd.Series(gaps.tolist(), dtype=object)}),
-    )
+        axes=pd.DataFrame(
+            {"layer": range(subject.n_layers), "axis": pd.Series(gaps[:EMBEDDING].tolist(), dtype=object)}
+        ),
+    ).holding(found)
 
 
 def _dose_effect(subject: Subject, rows: Sequence[Row], dose: Dose) -> Float[Tensor, "layer d_model"]:
@@ -150,8 +154,8 @@ def _band(cosines: Floats, criteria: Criteria) -> dict[str, float]:
 def _pairs(subject: Subject, units: dict[Target, Tensor]) -> pd.DataFrame:
     rng = np.random.default_rng(subject.criteria.seed)
     firsts, seconds = {}, {}  # two samples of each layer that share no neuron
-    for layer in sorted({target.layer for target in units}):
-        writes = _unit_writes(subject, layer)
+    for layer, target in sorted({target.layer: target for target in units}.items()):
+        writes = _unit_writes(subject, target)
         firsts[layer], seconds[layer] = writes[rng.permutation(len(writes))[:128]].chunk(2)
     rows = []
     for a, b in combinations(units, 2):

@@ -89,7 +89,7 @@ def release(subject: Subject, target: TargetLike, behavior: Behavior, g: float, 
     whole = rates(replies, ["condition"], subject.criteria.confidence)
     later = rates(with_texts(replies, tails, detector, ["condition"]), ["condition"], subject.criteria.confidence)
     table = whole.assign(rate_after=later.rate, rate_after_low=later.rate_low, rate_after_high=later.rate_high)
-    return Release(table, experiment.settings, replies=replies)
+    return Release(table, experiment.settings, replies=replies).holding([found])
 
 
 @checked
@@ -130,4 +130,4 @@ def durations(
         experiment.settings,
         commitment=pd.DataFrame(points, columns=["g", "commitment", "commitment_low", "commitment_high"]),
         replies=replies,
-    )
+    ).holding([found])

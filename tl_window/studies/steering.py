@@ -1,11 +1,13 @@
 """Is a neuron any better than a steering vector?"""
 
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
-from tl_window.core.checks import check_count
-from tl_window.core.targets import Branch, Direction, TargetLike, both_signs
+from tl_window.core.checks import check_count, whole_numbers
+from tl_window.core.directions import Direction
+from tl_window.core.targets import Branch, TargetLike, both_signs
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.recording import recorded
 from tl_window.measure.search import search
@@ -29,20 +31,23 @@ class Baselines(Windows, kind="Baselines"):
 
 
 @checked
-def mean_difference(subject: Subject, behavior: Behavior, layer: int, *, place: Place = "both") -> Direction:
+def mean_difference(
+    subject: Subject, behavior: Behavior, layer: int | Iterable[int], *, place: Place = "both"
+) -> Direction:
     """The contrast's steering vector: the mean residual leaving `layer` with the behaviour, less the mean without.
 
+    Several layers give one direction with a vector at each.
     `place` is the last `"prompt"` token, the first ten tokens of the model's `"reply"`, or the mean of `"both"`.
     """
-    check_count("layer", layer, least=0)
-    if layer >= subject.n_layers:
-        raise ValueError(f"There is no layer {layer}: this model has layers 0-{subject.n_layers - 1}.")
+    band = whole_numbers("layer", layer)
+    if outside := [number for number in band if not 0 <= number < subject.n_layers]:
+        raise ValueError(f"There is no layer {outside[0]}: this model has layers 0-{subject.n_layers - 1}.")
     if place not in get_args(Place):
         raise ValueError(f'There is no place {place!r}. Choose "prompt", "reply" or "both".')
     rows = contrast_rows(subject, behavior, reply_tokens=0) if place == "prompt" else contrast_rows(subject, behavior)
     if place == "both":
-        return Direction(layer, readout_axes(subject, rows)[layer], "mean difference")
-    return Direction(layer, getattr(residual_gaps(subject, rows), place)[layer], f"mean difference, {place}")
+        return Direction(band, readout_axes(subject, rows)[band], "mean difference")
+    return Direction(band, getattr(residual_gaps(subject, rows), place)[band], f"mean difference, {place}")
 
 
 @checked
@@ -64,8 +69,8 @@ def baselines(
     behavior.need_detector()
     check_count("controls", controls, least=0)
     found = subject.target(target)
-    steering = vector or mean_difference(subject, behavior, found.layer)
-    (random,) = subject.random_directions(found.layer, 1)
+    steering = vector or mean_difference(subject, behavior, {max(layer, 0) for layer in subject.writes(found)})
+    (random,) = subject.random_directions(found, 1)
     targets = subject.targets([found, steering, random])
     keys = [own.key for own in targets]
     planned = Experiment.of(subject, behavior, "baselines", gate, cut_loops=True, targets=keys, controls=controls)

@@ -79,7 +79,11 @@ def super_weight(subject: Subject, behavior: Behavior | None = None) -> SuperWei
 
 
 def _largest_weight(subject: Subject, first_token: Row) -> _Weight:
-    layers = subject.layers()
+    layers = [layer for layer in subject.layers() if subject.engine.sizes.dense_widths[layer]]
+    if not layers:
+        raise ValueError(
+            "A super weight is sought in dense MLPs, and every layer here is a mixture. Use another model."
+        )
     # The last layers often cancel the large value again, so only the first two thirds can be its source.
     sites = [Site("mlp", layer) for layer in layers[: max(2 * len(layers) // 3, 1)]]
     largest_by_layer = []

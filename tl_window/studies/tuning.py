@@ -33,14 +33,15 @@ def base_vs_instruct(base: Subject, instruct: Subject, behavior: Behavior, targe
     before = _delta_a(base, behavior if base.engine.tokenizer.chat else behavior.but(system=None), layers)
     after = _delta_a(instruct, behavior, layers)
     cosines = {}
-    for layer in layers:
-        old, new = (instruct.visible(subject.engine.writes(layer).cpu()) for subject in (base, instruct))
-        cosines[layer] = cosine_similarity(old, new)
+    for mlp in {(neuron.layer, neuron.expert) for neuron in neurons}:
+        old, new = (instruct.visible(subject.engine.writes(*mlp).cpu()) for subject in (base, instruct))
+        cosines[mlp] = cosine_similarity(old, new)
 
     rows = []
     for neuron in neurons:
-        cosine = cosines[neuron.layer][neuron.index]
-        turned_less = (cosines[neuron.layer] > cosine).float().mean()
+        beside_it = cosines[neuron.layer, neuron.expert]
+        cosine = beside_it[neuron.index]
+        turned_less = (beside_it > cosine).float().mean()
         rows.append((str(neuron), float(cosine), float(100 * turned_less), before[str(neuron)], after[str(neuron)]))
     table = pd.DataFrame(rows, columns=["target", "write_cosine", "percentile", "delta_a_base", "delta_a_instruct"])
     table["amplification"] = (table.delta_a_instruct / table.delta_a_base).abs()

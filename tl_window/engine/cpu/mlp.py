@@ -27,11 +27,12 @@ class MLP(nn.Module):
         self.shift = shift
         self._is_silu = activation is nn.functional.silu or type(activation).__name__ in ("SiLU", "SiLUActivation")
 
-    def forward(self, x: Float[Tensor, "1 node d_model"]) -> Float[Tensor, "1 node d_model"]:
-        laid = self.first.laid_out(x[0])
+    def forward(self, x: Float[Tensor, "*node d_model"]) -> Float[Tensor, "*node d_model"]:
+        nodes = x.flatten(0, -2)
+        laid = self.first.laid_out(nodes)
         in_place = not x.requires_grad  # autograd needs what in-place work destroys
         neurons = self.first(laid)
         neurons = nn.functional.silu(neurons, inplace=in_place) if self._is_silu else self.activation(neurons)
         if self.up is not None:
             neurons = neurons.mul_(self.up(laid)) if in_place else neurons * self.up(laid)
-        return self.down(neurons if self.shift is None else neurons + self.shift)[None, : x.shape[1]]
+        return self.down(neurons if self.shift is None else neurons + self.shift)[: len(nodes)].view_as(x)

@@ -27,6 +27,15 @@ def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if device.type == "cpu" else dtype
 
 
+class Scoring(NamedTuple):
+    """How a layer turns products into attention. A head's sink is one more score, for a key whose value is zero."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Float[Tensor, "head"] | None = None
+
+
 class _Links(NamedTuple):
     """Which of the cache's vectors each query (one head of one node) attends to."""
 
@@ -63,29 +72,22 @@ class AttentionLayout:
         self._links: dict[tuple[int | None, int, torch.Size], _Links] = {}
 
     def attend(
-        self,
-        q: Float[Tensor, "node head d_head"],
-        kv_cache: Float[Tensor, "slot 2 kv_head d_head"],
-        scale: float,
-        window: int | None,
-        softcap: float | None,
+        self, q: Float[Tensor, "node head d_head"], kv_cache: Float[Tensor, "slot 2 kv_head d_head"], scoring: Scoring
     ) -> Float[Tensor, "node head d_head"]:
         """Each node's attention output."""
         # With one query to a segment, copying a history costs more than using it. Torch can leave it in place, but
         # only in fp32, and on a GPU that is unmeasured.
         in_place = self._width == 1 and q.is_cpu and q.dtype == torch.float32 and not torch.is_grad_enabled()
-        return (self._in_place if in_place else self._gathered)(q, kv_cache, scale, window, softcap)
+        return (self._in_place if in_place else self._gathered)(q, kv_cache, scoring)
 
     def _seen(self, window: int | None) -> Flags:
         """`[segment query key]`: the keys that each query may see."""
         age = self._position[..., None] - np.arange(self._slots.shape[1])
         return (age >= 0) & (age < window) if window else age >= 0
 
-    def _gathered(
-        self, q: Tensor, kv_cache: Tensor, scale: float, window: int | None, softcap: float | None
-    ) -> Float[Tensor, "node head d_head"]:
+    def _gathered(self, q: Tensor, kv_cache: Tensor, scoring: Scoring) -> Float[Tensor, "node head d_head"]:
         """Copy each segment's history out of the cache. Query heads that share a key head run as extra queries."""
-        group = q.shape[1] // kv_cache.shape[2]
+        window, group = scoring.window, q.shape[1] // kv_cache.shape[2]
         if (window, group) not in self._masks:
             seen = sent_to(q.device, torch.from_numpy(self._seen(window)))
             self._masks[window, group] = repeat(seen, "segment query key -> segment 1 (query g) key", g=group)
@@ -93,26 +95,28 @@ class AttentionLayout:
         laid = rearrange(laid, "(segment query) (kv g) d -> segment kv (query g) d", g=group, query=self._width)
         segment_bytes = self._keys.shape[1] * kv_cache.stride(0) * kv_cache.element_size()
         most = max(1, GATHER_BYTES.get(q.device.type, 2**28) // segment_bytes)
+        sinks = scoring.sinks
+        if sinks is not None:
+            sinks = repeat(sinks, "(kv g) -> kv (query g)", g=group, query=self._width)
         outputs = []
         masks = self._masks[window, group]
         for queries, slots, mask in zip(laid.split(most), self._keys.split(most), masks.split(most), strict=True):
             history = kv_cache.index_select(0, slots.flatten())
             k, v = rearrange(history, "(segment key) two kv d -> two segment kv key d", segment=len(slots))
-            outputs.append(_attention(queries, k, v, mask, scale, softcap))
+            outputs.append(_attention(queries, k, v, mask, scoring.scale, scoring.softcap, sinks))
         z = rearrange(torch.cat(outputs), "segment kv (query g) d -> (segment query) (kv g) d", g=group)
         return z if self._width == 1 else z.index_select(0, self._back)
 
-    def _in_place(
-        self, q: Tensor, kv_cache: Tensor, scale: float, window: int | None, softcap: float | None
-    ) -> Float[Tensor, "node head d_head"]:
+    def _in_place(self, q: Tensor, kv_cache: Tensor, scoring: Scoring) -> Float[Tensor, "node head d_head"]:
         """The scores are some entries of one product with the whole cache, and the output is a weighted lookup."""
+        scale, window, softcap, sinks = scoring
         kind = window, q.shape[1], kv_cache.shape
         if kind not in self._links:
             self._links[kind] = self._link(*kind)
         links, vectors = self._links[kind], kv_cache.flatten(0, 2)
         torch.sparse.sampled_addmm(links.pattern, q.flatten(0, 1), vectors.T, beta=0, alpha=scale, out=links.pattern)
         scores = _capped(links.pattern.values(), softcap).index_select(0, links.place).view_as(links.bias)
-        weights = scores.add_(links.bias).softmax(-1)
+        weights = _weights(scores.add_(links.bias), None if sinks is None else sinks.repeat(len(q)))
         values = vectors[kv_cache.shape[2] :]  # a value stands this far after its key
         return embedding_bag(links.keys, values, mode="sum", per_sample_weights=weights).view(q.shape)
 
@@ -148,6 +152,14 @@ def _capped(scores: Float[Tensor, "*score"], softcap: float | None) -> Float[Ten
     return softcap * (scores / softcap).tanh() if softcap else scores
 
 
+def _weights(scores: Float[Tensor, "*query key"], sinks: Float[Tensor, "..."] | None) -> Float[Tensor, "*query key"]:
+    wide = torch.promote_types(scores.dtype, torch.float32)
+    if sinks is None:
+        return scores.softmax(-1, dtype=wide)
+    with_sink = torch.cat([scores, sinks[..., None].expand_as(scores[..., :1])], -1)
+    return with_sink.softmax(-1, dtype=wide)[..., :-1].contiguous()
+
+
 def _attention(
     q: Float[Tensor, "segment head query d"],
     k: Float[Tensor, "segment head key d"],
@@ -155,10 +167,10 @@ def _attention(
     mask: Bool[Tensor, "segment 1 query key"],
     scale: float,
     softcap: float | None,
+    sinks: Float[Tensor, "head query"] | None,
 ) -> Float[Tensor, "segment head query d"]:
-    if not (softcap or q.requires_grad):  # the fused kernel has no soft cap, and no second derivative
+    if sinks is None and not (softcap or q.requires_grad):  # the fused kernel has neither, and no second derivative
         with sdpa_kernel(BACK_ENDS):
             return scaled_dot_product_attention(q, k, v, mask, scale=scale)
     scores = _capped(q @ k.mT * scale, softcap)
-    wide = torch.promote_types(q.dtype, torch.float32)
-    return scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=wide).to(v.dtype) @ v
+    return _weights(scores.masked_fill(~mask, -torch.inf), sinks).to(v.dtype) @ v

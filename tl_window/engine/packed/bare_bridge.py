@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.cpu.kernels import Kernel, SharedLinear
 from tl_window.engine.cpu.mlp import MLP
-from tl_window.engine.neurons import is_adapter, is_plain_linear
+from tl_window.engine.experts import ExpertsForward, is_expert_stack
+from tl_window.engine.neurons import is_adapter, is_plain_linear, unwrapped
+from tl_window.engine.packed.attention import Scoring
+from tl_window.engine.taps import NeuronModules
 
 ATTENTION = "tl_window"
 
@@ -31,7 +34,7 @@ def _attention(
     """The attention function that the bare model's config names, by transformers' `AttentionInterface`."""
     window = options.get("sliding_window", getattr(module.config, "sliding_window", None))
     q, k, v = (rearrange(x, "1 head node d -> node head d") for x in (query, key, value))
-    return attend(q, k, v, scaling, window, options.get("softcap"))[None], None
+    return attend(q, k, v, Scoring(scaling, window, options.get("softcap"), options.get("s_aux")))[None], None
 
 
 class _BlockCall(NamedTuple):
@@ -61,12 +64,6 @@ class _StandIn(nn.Module):
         return call
 
 
-def _unwrapped(module: Any) -> Any:
-    while "_original_component" in module._modules:
-        module = module._modules["_original_component"]
-    return module
-
-
 def _is_llama_mlp(module: nn.Module) -> bool:
     """Most families copy Llama's MLP word for word. One that only resembles it keeps its own code."""
     from transformers.models.llama.modeling_llama import LlamaMLP
@@ -94,16 +91,16 @@ class BareBridge:
         config.use_cache = False
         with torch.device("meta"):
             self._model = type(source)(config).eval()
-        self._kernel = kernel
+        self.kernel = kernel
         self._bare_of: dict[nn.Module, nn.Module] = {}
         self.shared: set[int] = set()
         self._adopt(self._model, source)
 
         blocks = adapter.model.blocks
-        self._blocks = [self._bare_of[_unwrapped(block)] for block in blocks]
-        self.down: list[nn.Module | None] = [
-            self._bare_of[_unwrapped(block.mlp.out)] if width else None
-            for block, width in zip(blocks, adapter.sizes.widths, strict=True)
+        self._blocks = [self._bare_of[unwrapped(block)] for block in blocks]
+        self.neurons = [
+            NeuronModules(*(None if module is None else self._bare_of[module] for module in own.modules))
+            for own in adapter.neurons
         ]
         self._stand_ins = [_StandIn() for _ in blocks]
         stack = next(m for m in self._model.modules() if isinstance(m, nn.ModuleList) and m[0] is self._blocks[0])
@@ -121,25 +118,27 @@ class BareBridge:
         ((logits, untouched),) = made
         if not (final.is_set_to(logits[0]) and torch.equal(logits, untouched) and head.weight.is_contiguous()):
             return None
-        taken = SharedLinear(head.weight, head.bias, self._kernel)
+        taken = SharedLinear(head.weight, head.bias, self.kernel)
         head.forward = lambda hidden: hidden
         return taken
 
     def _adopt(self, bare: Any, source: Any) -> nn.Module:
         """Give an empty module the tensors of its counterpart, and its linear layers our kernel."""
-        source = _unwrapped(source)
+        source = unwrapped(source)
         is_linear = type(bare).__name__ in ("Linear", "Conv1D")
         if is_adapter(source) or (is_linear and not is_plain_linear(source)):
             raise NotImplementedError("it has an unmerged adapter or quantised weights")
         if is_linear:
             weight = source.weight if isinstance(bare, nn.Linear) else source.weight.T
-            bare = SharedLinear(weight, source.bias, self._kernel)
+            bare = SharedLinear(weight, source.bias, self.kernel)
         for store in (bare._parameters, bare._buffers):
             store.update({name: getattr(source, name).detach() for name, old in store.items() if old is not None})
         for name, child in bare._modules.items():
             bare._modules[name] = self._adopt(child, getattr(source, name))
         if _is_llama_mlp(bare):
             bare = MLP(bare.act_fn, bare.gate_proj, bare.up_proj, bare.down_proj)
+        if is_expert_stack(bare) and bare.down_proj.is_cpu:  # a GPU does better with transformers' grouped product
+            bare.forward = ExpertsForward(bare, self.kernel)
         self.shared |= {weight.data_ptr() for weight in source.parameters(recurse=False)}
         self._bare_of[source] = bare
         return bare

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.cpu.kernels import Kernel, SharedLinear
 from tl_window.engine.cpu.mlp import MLP
+from tl_window.engine.packed.attention import Scoring
+from tl_window.engine.taps import NeuronModules
 
 
 class _Attention(nn.Module):
@@ -50,7 +52,7 @@ class _Attention(nn.Module):
             q, k = self._rotate(q, position), self._rotate(k, position)
         window = cfg.window_size if own.attn_type == "local" else None
         softcap = cfg.attn_scores_soft_cap if cfg.attn_scores_soft_cap > 0 else None
-        z = attend(q, k, v, 1 / float(own.attn_scale), window, softcap)
+        z = attend(q, k, v, Scoring(1 / float(own.attn_scale), window, softcap))
         return self.out(rearrange(z, "node head d -> 1 node (head d)"))
 
 
@@ -75,7 +77,8 @@ class BareHooked:
         self._blocks = [copy.copy(block) for block in self._model.blocks]
         for block in self._blocks:
             block._modules = block._modules | {"attn": _Attention(block.attn, kernel), "mlp": _mlp(block.mlp, kernel)}
-        self.down: list[nn.Module | None] = [block.mlp.down for block in self._blocks]
+        self.kernel = kernel
+        self.neurons = [NeuronModules(down=block.mlp.down) for block in self._blocks]
         self._logits = SharedLinear(self._model.unembed.W_U.T, self._model.unembed.b_U, kernel)
         self.shared = {weight.data_ptr() for weight in self._model.parameters()}
 

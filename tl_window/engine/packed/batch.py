@@ -9,19 +9,20 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 
 from tl_window.core.batching import even_slices
 from tl_window.core.stats import Ints
 from tl_window.engine.cpu.head import Head
-from tl_window.engine.cpu.kernels import SharedLinear
+from tl_window.engine.cpu.kernels import Kernel, SharedLinear
 from tl_window.engine.cpu.scratch import Scratch
 from tl_window.engine.devices import sent_to
 from tl_window.engine.edits import BatchEdits
-from tl_window.engine.packed.attention import AttentionLayout, cache_dtype
+from tl_window.engine.packed.attention import AttentionLayout, Scoring, cache_dtype
 from tl_window.engine.packed.trie import Nodes, Trie
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Row, Site
+from tl_window.engine.taps import NeuronModules, NeuronTap
 
 CHUNK_NODES = {"cpu": 1024}  # keeps a block's temporaries in the processor's cache
 
@@ -31,7 +32,8 @@ class BareModel(Protocol):
     """A model's own blocks and weights, run on a flat list of tokens with attention left to the caller."""
 
     shared: set[int]  # the addresses of the weights that it shares with the model
-    down: list[nn.Module | None]  # each layer's down-projection, whose input is the neurons
+    kernel: Kernel
+    neurons: list[NeuronModules]  # for each layer
     head: SharedLinear | None  # the last product, if `unembed` leaves it to the caller
 
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, object]:
@@ -88,7 +90,7 @@ class FastBatch:
         flat = np.array([token for new in tokens for token in new], np.int64)
         resid, context = self._bare.embed(self._tensor(flat[nodes.first]), self._tensor(nodes.position))
         seen: dict[Site, Tensor] = {}
-        n_layers = len(self._bare.down)
+        n_layers = len(self._bare.neurons)
 
         for layer in range(n_layers + 1):
             if layer in stages:
@@ -104,12 +106,13 @@ class FastBatch:
                 seen[site] = watch[site](resid[read])
             if layer == n_layers:
                 break
-            site = Site("mlp", layer)
-            neurons: list[Tensor] | None = [] if site in watch else None
-            outputs = [self._block(layer, resid[chunk.part], context, nodes, chunk, neurons) for chunk in chunks]
+            kept: dict[Site, list[Tensor]] = {
+                site: [] for site in (Site("mlp", layer), Site("routing", layer)) if site in watch
+            }
+            outputs = [self._block(layer, resid[chunk.part], context, nodes, chunk, kept) for chunk in chunks]
             resid = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-            if neurons:
-                seen[site] = watch[site](torch.cat(neurons)[read])
+            for site, values in kept.items():
+                seen[site] = watch[site](torch.cat(values)[read])
             if not self._horizon:
                 self._kv_caches.pop(layer, None)
 
@@ -146,22 +149,18 @@ class FastBatch:
         context: object,
         nodes: Nodes,
         chunk: _Chunk,
-        neurons: list[Tensor] | None,
+        kept: dict[Site, list[Tensor]],
     ) -> Float[Tensor, "node d_model"]:
-        site, down = Site("mlp", layer), self._bare.down[layer]
+        """Run a chunk through a block, and add to what is `kept` of the sites among its neurons."""
         run = partial(self._bare.block, layer, resid, context, chunk.origin, partial(self._attend, layer, nodes, chunk))
-        if down is None or (neurons is None and site not in self._edits.sites):
+        if not kept and Site("mlp", layer) not in self._edits.sites:
             return run()
-
-        def at_neurons(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            real = inputs[0].flatten(0, -2)[: len(resid)].contiguous()  # blank tokens may follow
-            edited = self._edits.apply(site, real, chunk.row, chunk.position)
-            if neurons is not None:
-                neurons.append(edited)
-            return edited.view(*inputs[0].shape[:-2], *edited.shape)
-
-        with down.register_forward_pre_hook(at_neurons):
-            return run()
+        tap = NeuronTap(self._bare.neurons[layer], layer, self._edits, chunk.row, chunk.position)
+        with tap.attached(self._bare.kernel):
+            output = run()
+        for site, values in kept.items():
+            values.append(tap.values(site))
+        return output
 
     def _attend(
         self,
@@ -171,12 +170,10 @@ class FastBatch:
         q: Float[Tensor, "node head d_head"],
         k: Float[Tensor, "node kv_head d_head"],
         v: Float[Tensor, "node kv_head d_head"],
-        scale: float,
-        window: int | None,
-        softcap: float | None,
+        scoring: Scoring,
     ) -> Float[Tensor, "node head d_head"]:
         if not self._horizon and len(k) == len(nodes.first):  # nothing else will attend to these
-            return chunk.layout.attend(q, torch.stack([k, v], 1), scale, window, softcap)
+            return chunk.layout.attend(q, torch.stack([k, v], 1), scoring)
         if layer not in self._kv_caches:
             shape = (len(nodes.first) + self._horizon * len(self._rows), 2, *k.shape[1:])
             lasting = partial(self._scratch.empty, layer, dtype=cache_dtype(k.device, k.dtype), device=k.device)
@@ -185,4 +182,4 @@ class FastBatch:
         first = nodes.offset + chunk.part.start
         kv_cache[first : first + len(k), 0] = k
         kv_cache[first : first + len(k), 1] = v
-        return chunk.layout.attend(q.to(kv_cache.dtype), kv_cache, scale, window, softcap).to(q.dtype)
+        return chunk.layout.attend(q.to(kv_cache.dtype), kv_cache, scoring).to(q.dtype)
