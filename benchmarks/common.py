@@ -12,6 +12,7 @@ import tl_window as tw
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 GPT2 = "openai-community/gpt2"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def timed(function, *args, **kwargs):

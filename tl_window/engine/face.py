@@ -180,12 +180,12 @@ class Engine:
     ) -> Iterator[T]:
         """What `read` makes of each batch of `groups`. A group's rows always stay together.
 
-        `sites` must name any hook point, or site in a mixture, that `read` will watch.
+        `sites` must name any hook points and neurons that `read` will watch.
         A batch that runs out of memory is halved and read again, so `read` must leave no trace of a failed try.
         """
         route = self._router.choose(_longest(groups), named_hooks=any(site.kind == "hook" for site in sites))
-        # A mixture's neurons are laid out in full, joined, and then picked from.
-        laid_out = [self.sizes.widths[site.layer] for site in sites if self._adapter.is_in_mixture(site)]
+        # A layer's neurons are kept for every token, joined, and then picked from.
+        laid_out = [self.sizes.widths[site.layer] for site in sites if site.kind == "mlp"]
 
         @torch.no_grad()
         def work(part: slice) -> T:

@@ -7,8 +7,9 @@ import torch
 
 from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.packed.attention import cache_dtype
+from tl_window.engine.packed.batch import chunk_nodes
 from tl_window.engine.readout import states_at_once
-from tl_window.engine.rows import Row
+from tl_window.engine.rows import FOREVER, Row
 
 CPU_DEFAULT = 4 * 2**30  # larger batches are no faster on a CPU
 OUT_OF_MEMORY = (
@@ -72,7 +73,8 @@ class Footprint:
         self._vocab: int = cfg.d_vocab
         self._kept_blocks = graphs * sizes.n_layers
         self._block_numbers = 8 * sizes.d_model + (_mlp_numbers(adapter) or 16 * sizes.d_model)
-        self._watched = watched
+        self._held_numbers = 6 * sizes.d_model + watched
+        self._tokens_in_block = chunk_nodes(adapter.device) if fast and not graphs else FOREVER
         self._number_bytes = max(adapter.dtype.itemsize, 4) if graphs else adapter.dtype.itemsize
         cached_numbers = 2 * sizes.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
         cached_bytes = max(self._number_bytes, cache_dtype(adapter.device, adapter.dtype).itemsize)
@@ -81,7 +83,7 @@ class Footprint:
     def of_row(self, tokens: int, reads: int) -> int:
         length = tokens + self._horizon
         scores = 3 * self._heads * tokens
-        numbers = tokens * (self._block_numbers + self._watched + self._kept_blocks * (self._block_numbers + scores))
+        numbers = tokens * (self._held_numbers + self._kept_blocks * (self._block_numbers + scores))
         if self._kept_blocks or not self._fast:
             numbers += 2 * reads * self._vocab
         if not self._fast:
@@ -89,6 +91,10 @@ class Footprint:
         cache = length * self._cache_bytes if self._horizon or not self._fast else 0
         masks = self._heads * tokens**2
         return numbers * self._number_bytes + cache + masks
+
+    def _of_block(self, tokens: int) -> int:
+        """What the block that is running takes. The fast route sends it the tokens in chunks."""
+        return min(tokens, self._tokens_in_block) * self._block_numbers * self._number_bytes
 
     def _of_logits(self, reads: int) -> int:
         """In the model's dtype, and twice in fp32 on the way to log-probabilities."""
@@ -103,7 +109,7 @@ class Footprint:
             rows += len(groups[stop])
             longest = max(longest, *(len(row.prompt) + len(row.opening) for row in groups[stop]))
             reads = max(reads, 1, *(len(row.reads) for row in groups[stop]))
-            wanted = rows * self.of_row(longest, reads) + self._of_logits(rows * reads)
+            wanted = rows * self.of_row(longest, reads) + self._of_block(rows * longest) + self._of_logits(rows * reads)
             if stop > start and (wanted > most_bytes or rows > most_rows):
                 return stop, cost
             cost = wanted

@@ -27,6 +27,11 @@ from tl_window.engine.taps import NeuronModules, NeuronTap
 CHUNK_NODES = {"cpu": 1024}  # keeps a block's temporaries in the processor's cache
 
 
+def chunk_nodes(device: torch.device) -> int:
+    """The most nodes that go through a block together."""
+    return CHUNK_NODES.get(device.type, 16384)
+
+
 @runtime_checkable
 class BareModel(Protocol):
     """A model's own blocks and weights, run on a flat list of tokens with attention left to the caller."""
@@ -138,7 +143,7 @@ class FastBatch:
         self, nodes: Nodes, row: Int[Tensor, "node"], position: Int[Tensor, "node"], origin: Int[Tensor, "node"]
     ) -> list[_Chunk]:
         # Autograd cannot follow writes into the KV cache, so a differentiated pass runs in one piece.
-        pieces = 1 if torch.is_grad_enabled() else ceil(len(row) / CHUNK_NODES.get(self._device.type, 16384))
+        pieces = 1 if torch.is_grad_enabled() else ceil(len(row) / chunk_nodes(self._device))
         parts = even_slices(len(row), pieces)
         return [_Chunk(p, row[p], position[p], origin[p], AttentionLayout(nodes, p, self._device)) for p in parts]
 
