@@ -19,6 +19,7 @@ from .engine import load as load
 from .jobs.confirmation import confirm as confirm
 from .jobs.descriptions import describe as describe
 from .jobs.discovery import discover as discover
+from .jobs.exports import export as export
 from .jobs.reading import read as read
 from .jobs.scans import scan as scan
 from .measure.ladders import sweep as sweep
@@ -39,6 +40,7 @@ from .ranking.screens import screen as screen
 from .scoring.gates import coherent as coherent
 from .scoring.judges import JudgeRefused as JudgeRefused, endpoint_judge as endpoint_judge, local_judge as local_judge
 from .storage.result import Result as Result
+from .storage.vector_files import read_direction as read_direction
 from .studies.ablations import ablate as ablate
 from .studies.audits import Audit as Audit, audit as audit
 from .studies.capabilities import capability as capability

@@ -10,6 +10,7 @@ from tiny import PROMPTS
 
 import tl_window as tw
 from tl_window.measure.requests import Request, generate_replies
+from tl_window.model.peers import matched_neurons
 
 N = tw.Neuron(1, 7, expert=2)
 YES_OR_NO = tw.Behavior(
@@ -168,7 +169,7 @@ def test_what_has_no_meaning_for_experts_is_refused(mixtral, llama):
 
 
 def test_controls_come_from_the_neurons_own_expert(mixtral):
-    assert {(own.layer, own.expert) for own in mixtral.matched_neurons(N, 5)} == {(1, 2)}
+    assert {(own.layer, own.expert) for own in matched_neurons(mixtral, N, 5)} == {(1, 2)}
     assert len({own.expert for own in mixtral.random_neurons(12, seed=0)}) > 1
 
 

@@ -7,6 +7,7 @@ import torch
 from tiny import CONTROLLER, PROMPTS, shouting
 
 import tl_window as tw
+from tl_window.model.peers import matched_neurons
 from tl_window.studies.curves import COSINES, fit_curves
 
 CONTRAST = tw.Behavior(PROMPTS, contrast=(PROMPTS[:2], PROMPTS[2:]), margin=tw.Margin("yes", "no"))
@@ -69,6 +70,6 @@ def test_susceptibility_is_the_planted_margins_mean_gain_per_cosine(planted, sho
 
     table = tw.margin_curves(planted, shouting(), CONTROLLER, windows=tw.windows(shouted), steps=1).to_frame()
     assert table.susceptibility.tolist() == pytest.approx([susceptibility(sign, 0, 1) for sign in (1, -1)], rel=1e-3)
-    on_loud = [0.01 * (1 + neuron.index / 8) for neuron in planted.matched_neurons(CONTROLLER, 3)]
+    on_loud = [0.01 * (1 + neuron.index / 8) for neuron in matched_neurons(planted, CONTROLLER, 3)]
     by_chance = [np.mean([susceptibility(sign, part, 0) for part in on_loud]) for sign in (1, -1)]
     assert table.random_susceptibility.tolist() == pytest.approx(by_chance, rel=1e-2)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -17,7 +18,7 @@ from tl_window.core.replies import Reply, StopReason, Tokens
 from tl_window.core.sampling import GREEDY, Sampling
 from tl_window.core.settings import EngineSettings, ModelSettings
 from tl_window.core.targets import Neuron
-from tl_window.engine import fingerprints
+from tl_window.engine import checkpoints, fingerprints
 from tl_window.engine.adapter import ModelAdapter, Sizes
 from tl_window.engine.apart import prefill_apart, rotation_switch
 from tl_window.engine.decoding import decode
@@ -27,7 +28,7 @@ from tl_window.engine.precision import widened
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.relevance import RelevanceRules
 from tl_window.engine.routing import Route, Router
-from tl_window.engine.rows import Row, Site
+from tl_window.engine.rows import Edit, Row, Site
 from tl_window.engine.text import Tokenizer
 
 T = TypeVar("T")
@@ -122,6 +123,22 @@ class Engine:
     def without_weight(self, layer: int, neuron: int, dimension: int) -> AbstractContextManager[None]:
         """Inside, the model runs as if one entry of a down-projection were zero."""
         return self._adapter.without_weight(layer, neuron, dimension)
+
+    @property
+    def source(self) -> str:
+        """The name or folder that the model was loaded from; empty if that is not known."""
+        return checkpoints.source_of(self._adapter)
+
+    @property
+    def family(self) -> str:
+        """The model's type in transformers, such as `llama`; for a `HookedTransformer`, its class there."""
+        config = getattr(self._adapter.wrapped, "config", None)
+        return str(self.model.cfg.original_architecture if config is None else config.model_type)
+
+    def save_steered(self, edits: Sequence[Edit], folder: Path) -> None:
+        """Write a plain transformers checkpoint that acts as the model does under some edits at every token."""
+        with self._adapter.lock:
+            checkpoints.save_steered(self._adapter, self.tokenizer, edits, self._check_tokens, folder)
 
     def describe(self) -> tuple[ModelSettings, EngineSettings]:
         """What a result keeps of the model, and of where it ran."""

@@ -12,7 +12,7 @@ from tl_window.engine.taps import NeuronModules
 
 MERGE = "Merge it into the weights first, with PEFT's merge_and_unload()."
 SHARED_EXPERT = ("shared_expert", "shared_experts", "shared_mlp")
-DOWN_PROJECTION = ("down_proj", "output_linear")
+DOWN_PROJECTION = ("down_proj", "output_linear", "c_proj", "dense_4h_to_h", "fc2", "fc_out")
 
 
 class BlockNeurons:

@@ -82,7 +82,7 @@ class OwnHooksBatch:
             values = self._edits.apply(site, by_row, row, position)
             if site in watch:
                 seen[site] = watch[site](values[reads[0], reads[1]].to(self._device))
-            return values.reshape(output.shape)
+            return values.reshape(output.shape) if site in self._edits.sites else output
 
         in_mixtures = set(filter(self._adapter.is_in_mixture, [*self._edits.sites, *watch]))
         sites = {*self._edits.sites, *watch} - in_mixtures

@@ -7,6 +7,7 @@ from tl_window.measure.recording import read_unfinished
 from tl_window.storage.files import PathLike, read_file
 from tl_window.storage.folders import RunFolder
 from tl_window.storage.result import KINDS, Result
+from tl_window.storage.vector_files import is_vector_file
 
 
 def read(path: PathLike) -> Result:
@@ -21,6 +22,8 @@ def read(path: PathLike) -> Result:
         if result_file is None:
             return read_unfinished(folder)
         path = result_file
+    if is_vector_file(path):
+        raise ValueError(f"{path} is no result. tw.read_direction opens a steering vector.")
     table, header, tables = read_file(path)
     kind = header.get("kind")
     if kind not in KINDS:

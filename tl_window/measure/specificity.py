@@ -16,6 +16,7 @@ from tl_window.measure.tables import reply_table
 from tl_window.measure.topics import with_topicality
 from tl_window.measure.verdicts import peak_dose
 from tl_window.measure.window_tables import open_responses
+from tl_window.model.peers import matched_controls, peers_of
 from tl_window.model.subject import Subject
 
 FIRST_REPLIES = 12  # the fewest that the controls give at a dose
@@ -97,11 +98,11 @@ def _shared_controls(
         alike = [
             other
             for other in controls
-            if subject.peers(target) is not None
-            and subject.peers(other) == subject.peers(target)
+            if peers_of(subject, target) is not None
+            and peers_of(subject, other) == peers_of(subject, target)
             and abs(log(subject.budget(other) / subject.budget(target))) <= log(SHARED_BUDGETS)
         ]
-        controls[target] = controls[alike[0]] if alike else subject.matched_controls(target, n, avoid)
+        controls[target] = controls[alike[0]] if alike else matched_controls(subject, target, n, avoid)
     return controls
 
 

@@ -1,6 +1,6 @@
 """The candidates for a ranking: anything with an id, a write vector and an activation."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Protocol, runtime_checkable
@@ -20,7 +20,7 @@ from tl_window.model.saes import Features
 from tl_window.model.subject import Layers, Subject
 
 FeatureValues = Float[Tensor, "feature"]
-Among = Features | Iterable[Features] | None
+Among = Features | Sequence[Features] | None
 
 
 @runtime_checkable
@@ -191,7 +191,7 @@ def candidates(subject: Subject, layers: Layers, among: Among, experts: Layers =
     """What a search chooses from: the features that are given, or else neurons."""
     if among is None:
         return neurons_of(subject, layers, experts)
-    saes = list(among) if isinstance(among, Iterable) and not isinstance(among, str) else [among]
+    saes = list(among) if isinstance(among, list | tuple) else [among]
     if not saes or not all(isinstance(sae, Features) for sae in saes):
         raise TypeError(f"among must be a tw.Features or a list of them, not {among!r:.60}. Use tw.Features.from_sae.")
     if experts is not None:

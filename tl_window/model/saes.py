@@ -1,10 +1,10 @@
 """The features of a sparse autoencoder or a transcoder, as candidates in place of neurons."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import xxhash
@@ -20,6 +20,17 @@ from tl_window.engine import Engine, Site
 
 Encode = Callable[[Tensor], Tensor]
 OTHER = "Use the model that the SAE was trained on."
+
+
+class SaeLensModel(Protocol):
+    """What is used of a `sae_lens.SAE`, so that SAELens need not be installed to name one."""
+
+    cfg: Any
+    W_dec: Tensor
+
+    def encode(self, x: Tensor) -> Tensor: ...
+
+    def state_dict(self) -> dict[str, Tensor]: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,7 +52,9 @@ class Features:
     trained_on: str | None = None
 
     @classmethod
-    def from_sae(cls, sae: Any, name: str | None = None, *, any_model: bool = False) -> "Features":
+    def from_sae(
+        cls, sae: SaeLensModel | str | PathLike[str], name: str | None = None, *, any_model: bool = False
+    ) -> "Features":
         """The features of a SAELens SAE or transcoder, or of the folder that it was saved to, placed by its config.
 
         `any_model` allows a model other than the one that it was trained on, such as a fine-tune of that one.
@@ -137,7 +150,8 @@ class Features:
             raise ValueError(f"{feature!r:.60} is not one of {self}.")
         return self.target(int(number))
 
-    __iter__ = None  # Python would otherwise count through __getitem__
+    def __iter__(self) -> Iterator[Direction]:
+        return map(self.target, range(len(self)))
 
     def __repr__(self) -> str:
         return f"Features({self._prefix}0 to {len(self) - 1}, read at {self.reads})"
@@ -183,7 +197,7 @@ class Features:
             raise ValueError(f"This model has no hook point {self.reads}. {OTHER}")
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path) -> SaeLensModel:
     if not (folder / "cfg.json").is_file():
         raise ValueError(f"{folder} is no folder that SAELens saved: it has no cfg.json. Use sae.save_model(folder).")
     try:

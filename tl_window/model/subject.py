@@ -19,7 +19,7 @@ from tl_window.core.criteria import Criteria
 from tl_window.core.directions import Direction
 from tl_window.core.doses import Dose, Mode, Pin, mode_of, steps_of
 from tl_window.core.geometry import visible
-from tl_window.core.hook_names import EMBEDDING, hook_leaving
+from tl_window.core.hook_names import EMBEDDING
 from tl_window.core.prompts import Prompt, Prompts, as_prompts
 from tl_window.core.replies import Tokens
 from tl_window.core.settings import CalibrationSettings, Settings
@@ -169,34 +169,6 @@ class Subject:
         write = self.visible(self.vector(target))
         return float(self.mean_direction[self.target(target).layer] @ write / write.norm())
 
-    def peers(self, target: Target) -> tuple[int, int | None] | None:
-        """The layer and expert whose neurons a target is compared with; None if it has no such neighbours."""
-        if isinstance(target, Neuron):
-            return target.layer, target.expert
-        if len(target.vectors) > 1 or target.layer not in self.engine.readable_layers:
-            return None
-        return target.layer, self.engine.sizes.experts(target.layer)[0]
-
-    def matched_controls(self, target: Target, n: int, avoid: Iterable[Target] = ()) -> Sequence[Target]:
-        """Matched neurons; for a target that has none, random directions."""
-        check_count("n", n)
-        return self.matched_neurons(target, n, avoid) if self.peers(target) else self.random_directions(target, n)
-
-    def matched_neurons(self, target: TargetLike, n: int, avoid: Iterable[Target] = ()) -> list[Neuron]:
-        """`n` random neurons of the target's layer or expert, drawn from those whose budgets are nearest its own."""
-        check_count("n", n)
-        target = self.target(target)
-        if (peers := self.peers(target)) is None:
-            raise ValueError(f"No layer's neurons are like {target}. tw.find_windows gives it random directions.")
-        layer, expert = peers
-        budgets = self.budgets(layer, self.engine.writes(layer, expert))
-        distance = (budgets / self.budget(target)).log().abs()
-        by_distance = distance.argsort().tolist()[: int(budgets.isfinite().sum())]
-        taken = {target, *avoid}
-        free = [neuron for index in by_distance if (neuron := Neuron(layer, index, expert)) not in taken]
-        nearest = free[: max(n, int(len(budgets) * self.criteria.matched_share))]
-        return random.Random(f"{self.criteria.seed} {target}").sample(nearest, min(n, len(nearest)))
-
     def random_neurons(self, n: int, seed: int, avoid: Iterable[Target] = ()) -> list[Neuron]:
         """`n` random neurons, spread evenly over the depth of the model."""
         check_count("n", n)
@@ -213,16 +185,6 @@ class Subject:
                 found.append(rng.choice(free))
                 taken.add(found[-1])
         return found
-
-    def random_directions(self, like: Target, n: int) -> list[Direction]:
-        """`n` directions, drawn evenly from all that there are, with a target's layers and relative lengths."""
-        generator = torch.Generator().manual_seed(self.criteria.seed)
-        writes = self.writes(like)
-        lengths = {hook_leaving(layer): own.norm() / writes[like.layer].norm() for layer, own in writes.items()}
-        return [
-            Direction({hook: length * vector for hook, length in lengths.items()}, name=f"random {number}")
-            for number, vector in enumerate(torch.randn(n, self.engine.sizes.d_model, generator=generator), 1)
-        ]
 
     def tokens(
         self, prompts: Prompts, padding_side: Literal["left", "right"] | None = None

@@ -3,8 +3,10 @@
 import base64
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,26 +25,48 @@ class DamagedFile(ValueError):
     """A file that is cut short, corrupt, or not ours."""
 
 
-def write_atomically(path: PathLike, data: bytes) -> None:
-    """Leave at `path` either what was there or all of `data`, whatever happens on the way."""
-    path = Path(path).expanduser()
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """A name beside `path`, for a file or folder that takes its place if all goes well, and is removed otherwise."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        yield draft
         draft.replace(path)
     except OSError as error:
         raise OSError(
             error.errno,
-            f"Could not write {path}: {error.strerror}. What was saved before is intact. "
+            f"Could not write {path}: {error.strerror or error}. What was saved before is intact. "
             "Free some space or choose another place, then run the same call again.",
         ) from error
     finally:
-        if draft.exists():
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        elif draft.exists():
             draft.unlink()
+
+
+def write_atomically(path: PathLike, data: bytes) -> None:
+    """Leave at `path` either what was there or all of `data`, whatever happens on the way."""
+    with _draft_of(Path(path).expanduser()) as draft, draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which appears at `path` only once it is whole. Nothing is ever written over."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ValueError(f"{path} exists and is not an empty folder. Choose a new name, or remove it.")
+    with _draft_of(path.resolve()) as draft:
+        draft.mkdir()
+        yield draft
+        for written in filter(Path.is_file, draft.rglob("*")):
+            with written.open("rb+") as file:
+                os.fsync(file.fileno())
+        if path.exists():
+            path.resolve().rmdir()
 
 
 class Contents(NamedTuple):

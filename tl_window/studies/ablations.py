@@ -11,6 +11,7 @@ from tl_window.core.targets import Neuron, Targets, neurons_only
 from tl_window.measure.experiments import Condition, Experiment
 from tl_window.measure.tables import rates
 from tl_window.measure.verdicts import is_unreadable
+from tl_window.model.peers import matched_neurons
 from tl_window.model.subject import Subject
 from tl_window.scoring.gates import Gate
 from tl_window.storage.result import Result
@@ -71,6 +72,6 @@ def _matched_sets(subject: Subject, neurons: Sequence[Neuron], n: int) -> list[t
     """Up to `n` sets with a match for each neuron. No neuron is in two."""
     taken, matches = list(neurons), []
     for neuron in neurons if n else ():
-        matches.append(subject.matched_neurons(neuron, n, avoid=taken))
+        matches.append(matched_neurons(subject, neuron, n, avoid=taken))
         taken += matches[-1]
     return list(zip(*matches, strict=False))

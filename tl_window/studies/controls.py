@@ -13,6 +13,7 @@ from tl_window.measure.experiments import Condition, Experiment
 from tl_window.measure.search import find_windows
 from tl_window.measure.tables import rates
 from tl_window.measure.verdicts import UNMEASURED, Verdict, is_unreadable
+from tl_window.model.peers import matched_controls
 from tl_window.model.subject import Subject
 from tl_window.storage.result import Result
 
@@ -67,7 +68,7 @@ class Affordance(Result, kind="Affordance"):
 @checked
 def random_controls(subject: Subject, target: TargetLike, behavior: Behavior, n: int = 10) -> RandomControls:
     """Search for windows on the target, and on `n` random neurons of its layer with budgets like its own."""
-    neurons = [subject.target(target), *subject.matched_controls(subject.target(target), n)]
+    neurons = [subject.target(target), *matched_controls(subject, subject.target(target), n)]
     found = find_windows(subject, neurons, behavior, controls=0)
     columns = ["target", "budget", "sign", "verdict", "ceiling", "peak", "peak_low", "peak_high"]
     table = found.best().loc[list(map(str, neurons))].reset_index()[columns]
@@ -106,7 +107,7 @@ def affordance(
         ({"condition": "undosed", "target": ""}, []),
         ({"condition": "target", "target": str(found)}, [subject.dose(found, g)]),
     ]
-    for neuron in subject.matched_controls(found, n):
+    for neuron in matched_controls(subject, found, n):
         conditions.append(({"condition": "random", "target": str(neuron)}, [subject.dose(neuron, g)]))
     experiments = {
         name: Experiment.of(subject, behavior.but(prompts=own), "affordance") for name, own in groups.items()

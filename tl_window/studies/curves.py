@@ -17,6 +17,7 @@ from tl_window.core.targets import Branch, Targets, both_signs
 from tl_window.measure.sweeps import Coordinate, coordinate_of
 from tl_window.measure.window_tables import Windows
 from tl_window.model.activations import measure_cosines
+from tl_window.model.peers import matched_controls
 from tl_window.model.subject import Subject
 from tl_window.ranking.attribution import attribute
 from tl_window.ranking.margins import MarginRows, after_each_step, dosed_margins, margin_rows
@@ -96,7 +97,7 @@ def _susceptibility(margin: Floats, criteria: Criteria) -> float:
 
 
 def _random_susceptibility(subject: Subject, prompts: Sequence[MarginRows], branch: Branch) -> float:
-    controls = [Branch(control, branch.sign) for control in subject.matched_controls(branch.target, CONTROLS)]
+    controls = [Branch(control, branch.sign) for control in matched_controls(subject, branch.target, CONTROLS)]
     margins = [_margins_along(subject, prompts, control, _subthreshold(subject.criteria)) for control in controls]
     values = [_susceptibility(margin, subject.criteria) for margin in margins]
     return float(np.mean(values)) if values else np.nan

@@ -25,6 +25,7 @@ from tl_window.measure.search import find_windows
 from tl_window.measure.sweeps import Coordinate
 from tl_window.measure.verdicts import Verdict
 from tl_window.measure.window_tables import Windows
+from tl_window.model.peers import peers_of
 from tl_window.model.subject import Subject
 from tl_window.ranking.contrasts import ContrastRows, contrast_rows, readout_axes
 from tl_window.storage.result import Result
@@ -79,7 +80,7 @@ def expected_dose(behavior: Behavior, sign: int) -> float:
 def _unit_writes(subject: Subject, target: Target) -> Float[Tensor, "neuron d_model"]:
     """The unit writes of the neurons beside a target; random directions stand in where there are none."""
     sizes = subject.engine.sizes
-    if peers := subject.peers(target):
+    if peers := peers_of(subject, target):
         writes = subject.engine.writes(*peers).cpu()
     else:
         writes = torch.randn(1024, sizes.d_model, generator=torch.Generator().manual_seed(subject.criteria.seed))

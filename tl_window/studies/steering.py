@@ -13,6 +13,7 @@ from tl_window.measure.recording import recorded
 from tl_window.measure.search import search
 from tl_window.measure.specificity import examined
 from tl_window.measure.window_tables import Windows, windows
+from tl_window.model.peers import random_directions
 from tl_window.model.subject import Subject
 from tl_window.ranking.contrasts import contrast_rows, readout_axes, residual_gaps
 from tl_window.scoring.gates import Gate
@@ -70,7 +71,7 @@ def baselines(
     check_count("controls", controls, least=0)
     found = subject.target(target)
     steering = vector or mean_difference(subject, behavior, {max(layer, 0) for layer in subject.writes(found)})
-    (random,) = subject.random_directions(found, 1)
+    (random,) = random_directions(subject, found, 1)
     targets = subject.targets([found, steering, random])
     keys = [own.key for own in targets]
     planned = Experiment.of(subject, behavior, "baselines", gate, cut_loops=True, targets=keys, controls=controls)
