@@ -31,6 +31,8 @@ PRINTED = {
         r"0\.0 +What is music\? +abcde",
         r"1 of 2 branches open, 1 undetermined",
     ],
+    "targets.md": [r"L0/mean difference +\+v"],
+    "export.md": ["^steered$"],
     "discovery.md": ["already shows"],
     "review.md": [r"hold on 4 new prompts", "questions", "intact model's rate is only 0.00", "over 48 texts"],
     "rankers.md": [r"undosed margin of -0\.80 nats", r"gradient +2 +0 +0 ", r"screen +2 +1 +1 +1\.00"],

@@ -4,8 +4,9 @@ import gc
 
 import pytest
 import tiny
+import tiny_experts
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import tl_window as tw
 
@@ -27,6 +28,15 @@ def test_a_sweeps_replies_are_those_of_transformers_generate_with_a_hook(name, s
         assert row.reply == subject.model.tokenizer.decode(reply).removesuffix(subject.model.tokenizer.eos_token)
 
 
+def test_an_exported_folder_gives_the_dosed_replies_with_the_published_tokenizer(smol, tmp_path):
+    dose = tw.Dose("L12/F363", -0.5)
+    tw.export(smol, dose, tmp_path)
+    chat = pipeline("text-generation", str(tmp_path), device="cpu")
+    found = [chat([{"role": "user", "content": prompt}], max_new_tokens=12, do_sample=False) for prompt in PROMPTS]
+    assert [own[0]["generated_text"][-1]["content"] for own in found] == tw.generate(smol, PROMPTS, dose, 12)
+    assert chat.tokenizer.encode("Hi") == AutoTokenizer.from_pretrained(smol.model.cfg.model_name).encode("Hi")
+
+
 def test_token_cuts_give_the_reply_at_each_shorter_horizon(smol):
     tokenizer = smol.engine.tokenizer
     tokens = tokenizer.encode("计算机是一种设备 🌱 that is naïve, " * 4)
@@ -39,13 +49,13 @@ def test_token_cuts_give_the_reply_at_each_shorter_horizon(smol):
 LARGER = {
     "HuggingFaceTB/SmolLM3-3B": tw.Neuron(18, 100),
     "allenai/OLMo-2-0425-1B-Instruct": tw.Neuron(8, 100),
-    "ibm-granite/granite-3.1-1b-a400m-instruct": tw.Direction(12, torch.linspace(-9, 9, 1024).sin(), "wave"),
+    "ibm-granite/granite-3.1-1b-a400m-instruct": tw.Neuron(12, 40, expert=3),
 }
 
 
 def plain_reply_and_cosine(plain, ids, target, t, mode, horizon):
     """By transformers' `generate`, with a hook for the raw dose `t` and one that reads the residual."""
-    v = target.vector if isinstance(target, tw.Direction) else tiny.write_of(plain, target)
+    v = (tiny if target.expert is None else tiny_experts).write_of(plain, target)
     block, cosines = tiny.blocks(plain)[target.layer], []
     if mode == "inject":
         dosing = block.register_forward_hook(lambda _, __, resid: resid + t * v)

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from inspect import getclosurevars
 from pathlib import PurePath
 from threading import RLock
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -148,6 +150,10 @@ class ModelAdapter:
 def _is_library_hook(hook: object) -> bool:
     if isinstance(hook, partial):
         return _is_library_hook(hook.func)
+    if isinstance(hook, FunctionType) and hook.__module__ == "transformer_lens.hook_points":
+        # A bridge joins the hook points of an MLP that is no module, as OPT's, by hooks that look like a user's.
+        added = getclosurevars(hook).nonlocals.get("hook")
+        return getattr(added, "__qualname__", "").startswith("_wire_symbolic_hooks.")
     return (getattr(hook, "__module__", None) or "").startswith(("transformers.", "transformer_lens.model_bridge"))
 
 
