@@ -175,5 +175,7 @@ def test_positions_that_cannot_be_dosed_are_refused(llama):
         tw.generate(llama.subject, "Hi", tw.Dose("L0/F0", 1, positions=40))
     with pytest.raises(ValueError, match="give two doses"):
         tw.Pin("L0/F0", 1, start=0, positions=1)
+    with pytest.raises(ValueError, match="not a mask"):
+        tw.Dose("L0/F0", 1, positions=torch.arange(6) > 3)
     with pytest.raises(ValueError, match="empty"):
         tw.Dose("L0/F0", 1, positions=[])

@@ -144,6 +144,9 @@ def test_other_mistakes_name_their_remedy(llama):
         tw.screen(llama.subject, CONTRAST, among=random_sae())
     with pytest.raises(TypeError, match="from_tensors"):
         tw.Features.from_sae(torch.eye(32))
+    in_training = sae_lens.BatchTopKTrainingSAEConfig(d_in=32, d_sae=40, k=4, metadata=random_sae().cfg.metadata)
+    with pytest.raises(ValueError, match="save_inference_model"):
+        tw.Features.from_sae(sae_lens.BatchTopKTrainingSAE(in_training))
     with pytest.raises(ValueError, match="its own name"):
         tw.screen(llama.subject, CONTRAST, among=[features, features])
     with pytest.raises(ValueError, match=r"needs \.T"):

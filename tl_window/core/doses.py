@@ -40,7 +40,10 @@ def as_positions(positions: Positions, start: int | None, stop: int | None = Non
         return None
     if start is not None or stop is not None:
         raise ValueError("positions are in the prompt, and start and stop in the reply. For both, give two doses.")
-    if not (numbers := whole_numbers("positions", positions)):
+    given = list(positions) if isinstance(positions, Iterable) else [positions]
+    if np.asarray(given).dtype == bool:
+        raise ValueError("positions are numbers, not a mask. Pass mask.nonzero().flatten().")
+    if not (numbers := whole_numbers("positions", given)):
         raise ValueError("positions is empty. Name some, such as range(-4, 0), or leave it out to dose every token.")
     return tuple(numbers)
 

@@ -71,6 +71,11 @@ class Features:
             raise ValueError("This SAE does not say where it reads. Set sae.cfg.metadata.hook_name to its hook point.")
         if sae.cfg.architecture() == "temporal":
             raise ValueError("A temporal SAE reads whole sequences, and features here are read token by token.")
+        if "batchtopk" in sae.cfg.architecture():
+            raise ValueError(
+                "In its training form, a BatchTopK SAE's activations depend on the rest of the batch. Save it with "
+                "sae.save_inference_model(folder), and pass that folder."
+            )
         is_transcoder = hasattr(sae.cfg, "d_out")
         if is_transcoder and not about.hook_name_out:
             raise ValueError("This transcoder does not say where it writes. Set sae.cfg.metadata.hook_name_out.")
@@ -136,8 +141,8 @@ class Features:
         return cls(name, hook, written_layer(writes_to or hook), encode, len(weights), writes, digest)
 
     def __post_init__(self) -> None:
-        if not self.decoder.isfinite().all():
-            raise ValueError("This SAE's decoder is not finite. Load or train it again.")
+        if self.decoder.ndim != 2 or not self.decoder.isfinite().all():
+            raise ValueError("This SAE's decoder is not one finite vector for each feature. Load or train another.")
 
     def __len__(self) -> int:
         return len(self.decoder)

@@ -1,7 +1,7 @@
 """How the model differs between prompts that show a behaviour and prompts that do not."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from tl_window.model.features import FeatureSet, FeatureValues
 from tl_window.model.subject import Subject
 
 REPLY_TOKENS = 10
+READS_AT_ONCE = 256  # an SAE may turn each into a million activations
 
 
 class ContrastRows(NamedTuple):
@@ -97,7 +98,8 @@ def _mean_differences(
     weights = _read_weights(sides.with_it, 1, both_reply) + _read_weights(sides.without_it, -1, both_reply)
 
     def weighted_sum(reader: Callable[[Tensor], Tensor], weight: Tensor, values: Tensor) -> Float[Tensor, "2 _"]:
-        return weight.T @ reader(values).float()
+        parts = zip(weight.split(READS_AT_ONCE), values.split(READS_AT_ONCE), strict=True)
+        return reduce(torch.add, (own.T @ reader(part).float() for own, part in parts))
 
     def read(batch: ForcedBatch) -> list[Tensor]:
         weight = torch.tensor([pair for row in weights[batch.part] for pair in row], device=subject.engine.device)
