@@ -68,7 +68,7 @@ def test_describe_prints_and_writes_a_card(planted_folder, tmp_path):
         (["scan", "--memory", "0"], "--memory"),
         (["scan", "--behavior", "prompts.txt"], "Give it as --prompts"),
         (["scan", "--column", "question"], "for a file given as --prompts"),
-        (["sweep", "21/2122"], "Write a neuron such as L21/F2122."),
+        (["sweep", "21/2122"], "Write a neuron such as L21/F2122 or L12/E3/F40"),
         (["sweep", "L0/F5", "-g", "nan"], "such as -g 0.4"),
         (["sweep", "L0/F5", "--samples", "4"], "Add --temperature 1"),
         (["discover", "--ask", ""], "The instruction is ''"),

@@ -132,9 +132,9 @@ def test_an_activations_dose_that_is_no_fixed_vector_has_no_file(family, neuron,
         tw.export(subject, tw.Dose(neuron, 1, "neuron"), tmp_path / "a.gguf")
 
 
-def test_a_checkpoint_cannot_hold_hooks(own, tmp_path):
+def test_a_checkpoint_cannot_hold_hooks(own, tmp_path_factory):
     with own.model.hooks(fwd_hooks=tw.inject(own, "L0/F0", 1)), pytest.raises(ValueError, match="hooks attached"):
-        tw.export(own, tw.Dose("L1/F0", 1), tmp_path / "steered")
+        tw.export(own, tw.Dose("L1/F0", 1), tmp_path_factory.mktemp("steered"))
 
 
 def test_nothing_is_written_over_but_an_earlier_vector(planted_folder, tmp_path):

@@ -62,6 +62,17 @@ def test_delta_a_is_the_saes_own_encoding_of_its_own_hook_point(own, kind, hook,
     assert len(tw.screen(own, CONTRAST, among=features)) == 40
 
 
+def test_a_hook_point_that_is_off_by_default_is_read_once_it_is_on(own):
+    sae = random_sae("transcoder", "blocks.1.hook_mlp_in", model_name=None, hook_name_out="blocks.1.hook_mlp_out")
+    with pytest.raises(ValueError, match="set_use_hook_mlp_in"):
+        tw.screen(own, CONTRAST, among=tw.Features.from_sae(sae))
+    own.model.set_use_hook_mlp_in(True)
+    found = tw.screen(own, CONTRAST, "paper", among=tw.Features.from_sae(sae)).to_frame()
+    sae.cfg.metadata.hook_name = "blocks.1.hook_resid_mid"
+    expected = tw.screen(own, CONTRAST, "paper", among=tw.Features.from_sae(sae)).to_frame()
+    assert list(found.score) == pytest.approx(list(expected.score), abs=1e-5)
+
+
 def test_plain_tensors_rank_as_the_sae_that_they_came_from(llama):
     for sae, options in ((random_sae(), {}), (random_sae("top_k"), {"top_k": 5})):
         bias = sae.b_enc - sae.b_dec @ sae.W_enc

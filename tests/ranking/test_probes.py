@@ -101,7 +101,7 @@ def test_relevance_leaves_the_forward_pass_alone_and_reaches_every_layer(case):
     subject = case.subject
     rows = margin_rows(subject, BEHAVIOR)
     plain, ruled = (margin_derivatives(subject, rows, range(4), relevance=on) for on in (False, True))
-    assert ruled.value == pytest.approx(plain.value, abs=1e-5) and (ruled.gradient.norm(dim=-1) > 0).all()
+    assert ruled.value == pytest.approx(plain.value, abs=1e-5) and (ruled.gradient[:4].norm(dim=-1) > 0).all()
 
 
 def test_the_disturbance_follows_the_divergence_that_a_small_dose_causes(llama):

@@ -1,6 +1,5 @@
 """Screens, margins and rankers, against plain transformers."""
 
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,10 +9,8 @@ import torch
 from tiny import CONTROLLER, PROMPTS, shouting
 
 import tl_window as tw
-from tl_window.engine import Site
-from tl_window.model.features import FeatureSet, neurons_of
+from tl_window.model.features import neurons_of
 from tl_window.ranking.scores import ranked
-from tl_window.ranking.screens import screen_features
 
 CONTRAST = tw.Behavior(PROMPTS, contrast=(PROMPTS[:2], PROMPTS[2:]), margin=tw.Margin("yes", "no"))
 
@@ -191,46 +188,20 @@ def test_the_causal_filter_keeps_no_neuron_that_only_does_damage(planted):
     assert scores.top(2) == [CONTROLLER] and scores.to_frame().score.tolist() == [1]
 
 
-@dataclass
-class Dictionary:
-    """Features of the residual, as an SAE's are: some other number of them, at another site, dosed as directions."""
-
-    layer: int
-    name: str
-    encoder: torch.Tensor
-
-    @property
-    def site(self):
-        return Site("resid", self.layer)
-
-    def ids(self):
-        return [f"L{self.layer}/{self.name}{index}" for index in range(len(self.encoder))]
-
-    def target(self, index):
-        return tw.Direction(self.layer, self.encoder[index], f"{self.name}{index}")
-
-    def writes(self):
-        return self.encoder
-
-    def activations(self, values):
-        return (values @ self.encoder.T).relu()
-
-
-def test_the_screen_takes_features_that_are_not_neurons(llama):
+def test_the_screen_takes_several_saes_of_different_sizes_and_layers(llama):
     torch.manual_seed(0)
+    encoders = {(1, "a"): torch.randn(70, 32), (0, "b"): torch.randn(3, 32), (1, "c"): torch.randn(5, 32)}
     groups = [
-        Dictionary(1, "a", torch.randn(70, 32)),
-        Dictionary(0, "b", torch.randn(3, 32)),
-        Dictionary(1, "c", torch.randn(5, 32)),
+        tw.Features.from_tensors(f"blocks.{layer}.hook_resid_post", rows.T, rows, name=name)
+        for (layer, name), rows in encoders.items()
     ]
-    features = FeatureSet(llama.subject, groups)
-    scores = screen_features(features, CONTRAST, "paper")
+    scores = tw.screen(llama.subject, CONTRAST, "paper", among=groups)
     expected = {}
     for group in groups:
         with torch.no_grad():
             states = [llama.plain(llama.subject.tokens([p]), output_hidden_states=True).hidden_states for p in PROMPTS]
-        a, b, c, d = (group.activations(own[group.layer + 1][0, -1]) for own in states)
+        a, b, c, d = ((group.decoder @ own[group.layer + 1][0, -1]).relu() for own in states)
         expected |= dict(zip(group.ids(), ((a + b - c - d) / 2).tolist(), strict=True))
     assert scores.to_frame().set_index("target").score.to_dict() == pytest.approx(expected, abs=1e-3)
     best = max(expected, key=lambda name: abs(expected[name]))
-    assert [str(target) for target in features.targets(scores.top_ids(1))] == [best] and scores.rank(best) == 1
+    assert [str(target) for target in scores.top(1)] == [best] and scores.rank(best) == 1

@@ -191,8 +191,9 @@ def candidates(subject: Subject, layers: Layers, among: Among, experts: Layers =
     """What a search chooses from: the features that are given, or else neurons."""
     if among is None:
         return neurons_of(subject, layers, experts)
-    saes = list(among) if isinstance(among, list | tuple) else [among]
-    if not saes or not all(isinstance(sae, Features) for sae in saes):
+    given = among if isinstance(among, list | tuple) else [among]
+    saes = [sae for sae in given if isinstance(sae, Features)]
+    if not saes or len(saes) < len(given):
         raise TypeError(f"among must be a tw.Features or a list of them, not {among!r:.60}. Use tw.Features.from_sae.")
     if experts is not None:
         raise ValueError("experts picks neurons, and among puts an SAE's features in their place. Keep one.")

@@ -200,6 +200,8 @@ class Features:
             )
         if self.site.kind == "hook" and not engine.has_hook(self.reads):
             raise ValueError(f"This model has no hook point {self.reads}. {OTHER}")
+        if self.reads.endswith("hook_mlp_in") and not engine.model.cfg.use_hook_mlp_in:
+            raise ValueError(f"TransformerLens leaves {self.reads} off. Call model.set_use_hook_mlp_in(True) first.")
 
 
 def _load(folder: Path) -> SaeLensModel:

@@ -40,15 +40,10 @@ def screen(
     """
     if method not in get_args(Method):
         raise ValueError(f'There is no screen {method!r}. Choose "default" or "paper".')
-    return screen_features(candidates(subject, layers, among), behavior, method)
-
-
-def screen_features(features: FeatureSet, behavior: Behavior, method: Method = "default") -> Scores:
-    """The screen, over any candidates."""
-    subject, budgets = features.subject, features.budgets()
+    features = candidates(subject, layers, among)
     if method == "paper":
         gap = activation_gaps(features, contrast_rows(subject, behavior, reply_tokens=0))
-        measures = {"prompt": gap.prompt.where(budgets.isfinite(), torch.nan)}
+        measures = {"prompt": gap.prompt.where(features.budgets().isfinite(), torch.nan)}
         return ranked(features, measures, subject.settings("screen", behavior, ranker="Δa"))
     scores = contrast_scores(features, contrast_rows(subject, behavior))
     measures = {place: scores[f"Δa, {place}"] + scores[f"cosine, {place}"] for place in Gap._fields}

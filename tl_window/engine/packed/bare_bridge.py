@@ -98,6 +98,8 @@ class BareBridge:
 
         blocks = adapter.model.blocks
         self._blocks = [self._bare_of[unwrapped(block)] for block in blocks]
+        if any(own.width and own.modules == NeuronModules() for own in adapter.neurons):
+            raise NotImplementedError("the down-projection of one of its MLPs cannot be found")
         self.neurons = [
             NeuronModules(*(None if module is None else self._bare_of[module] for module in own.modules))
             for own in adapter.neurons
