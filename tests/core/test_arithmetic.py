@@ -7,7 +7,6 @@ from hypothesis import given, strategies as st
 
 import tl_window as tw
 from tl_window.core.batching import even_batches
-from tl_window.core.replies import ends_in_loop
 
 
 def test_the_participation_ratio_counts_dimensions():
@@ -30,8 +29,9 @@ def test_even_batches_keep_every_item_in_order_and_leave_no_small_remainder(leng
     assert all(max(map(len, batches)) - 1 <= len(batch) <= most for batch in batches)
 
 
-@given(st.lists(st.integers(0, 1), max_size=14), st.integers(3, 9))
-def test_a_loop_is_found_where_some_end_repeats_itself_three_times(tokens, length):
-    ends = [tokens[start:] for start in range(len(tokens) - length + 1)]
-    looping = any(end == (end[:period] * 14)[: len(end)] for end in ends for period in range(1, len(end) // 3 + 1))
-    assert ends_in_loop(tokens, length) == looping
+def test_a_bootstrap_in_pieces_draws_what_one_piece_would(monkeypatch):
+    outcomes = np.random.default_rng(0).choice([0, 1, np.nan], (3, 50))
+    whole = tw.stats.resampled_rates(outcomes, 100, seed=1)
+    monkeypatch.setattr(tw.stats, "WEIGHTS_AT_ONCE", 7 * 50)
+    assert np.array_equal(tw.stats.resampled_rates(outcomes, 100, seed=1), whole)
+    assert whole.mean(0) == pytest.approx(np.nanmean(outcomes, 1), abs=0.03)

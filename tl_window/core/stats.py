@@ -6,9 +6,13 @@ import numpy as np
 import scipy  # it loads `scipy.stats` on first use, which a plain sweep never reaches
 from numpy.typing import ArrayLike, NDArray
 
+from tl_window.core.batching import even_batches
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+
+WEIGHTS_AT_ONCE = 2**21  # in a bootstrap: resamples times prompts
 
 
 def first_crossing(x: ArrayLike, y: ArrayLike, level: float, *, falling: bool = False) -> Floats:
@@ -57,10 +61,12 @@ def resampled_rates(outcomes: ArrayLike, resamples: int, seed: int) -> Floats:
     since they share their prompts.
     """
     outcomes = np.asarray(outcomes, float)
-    n = outcomes.shape[-1]
-    weights = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), resamples)
-    trials = weights @ np.isfinite(outcomes).T
-    rates = weights @ np.nan_to_num(outcomes).T / np.maximum(trials, 1)
+    n, rng = outcomes.shape[-1], np.random.default_rng(seed)
+    successes_and_trials = np.stack([np.nan_to_num(outcomes).T, np.isfinite(outcomes).T])
+    batches = even_batches(range(resamples), max(WEIGHTS_AT_ONCE // n, 1))
+    sums = [rng.multinomial(n, np.full(n, 1 / n), len(batch)) @ successes_and_trials for batch in batches]
+    successes, trials = np.concatenate(sums, axis=1)
+    rates = successes / np.maximum(trials, 1)
     return np.where(trials > 0, rates, np.nanmean(outcomes, -1))
 
 

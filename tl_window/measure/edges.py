@@ -46,16 +46,13 @@ def edge_intervals(
     An edge may lie anywhere between the two doses around it. And at a dose with a lead, the prompts that were not
     run may all miss or all hit. The interval spans both doubts.
     """
-
-    def resampled(shares: Floats) -> Floats:
-        return resampled_rates(shares, criteria.resamples, criteria.seed)
-
     shares = outcomes.shares(outcomes.controlled)
     in_doubt = np.isnan(shares) & outcomes.leads(level, criteria)[:, None]
     all_miss = np.nan_to_num(shares)
     cases = [all_miss, np.where(in_doubt, 1.0, all_miss)] if in_doubt.any() else [all_miss]
-    coherent = resampled(outcomes.shares(outcomes.coherent))
-    drawn = [find_edges(resampled(control), coherent, level, criteria) for control in cases]
+    stacked = np.concatenate([outcomes.shares(outcomes.coherent), *cases])
+    coherent, *controls = np.split(resampled_rates(stacked, criteria.resamples, criteria.seed), 1 + len(cases), axis=1)
+    drawn = [find_edges(control, coherent, level, criteria) for control in controls]
 
     intervals = {}
     for name, numbers in zip(Edges._fields, np.stack(drawn, 1), strict=True):
