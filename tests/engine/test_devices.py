@@ -71,7 +71,7 @@ def test_no_copy_goes_unawaited_except_to_cuda(llama):
 def test_attention_never_goes_to_cudnn(llama):
     allowed = []
     with Spy(lambda name, _: "dot_product" in name and allowed.append(torch.backends.cuda.cudnn_sdp_enabled())):
-        tw.generate(llama.subject, PROMPTS, [], 2)
+        tw.generate(llama.subject, PROMPTS, tw.Dose(N, 0.5), 2)
     assert allowed and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()
 
 

@@ -10,8 +10,7 @@ import tl_window as tw
 from tl_window.engine import Row, routing
 from tl_window.engine.cpu import head, kernels
 from tl_window.engine.cpu.head import Head
-from tl_window.engine.cpu.kernels import SharedLinear
-from tl_window.engine.cpu.scratch import Scratch
+from tl_window.engine.cpu.linear import SharedLinear
 from tl_window.engine.packed.bare_bridge import _is_llama_mlp
 from tl_window.engine.readout import NOT_FINITE, Readout
 
@@ -68,16 +67,25 @@ def test_one_overflowed_state_spoils_no_other(shortlisting, bad):
     assert readout(states, weight).greedy() == expected
 
 
-@needs_onednn
-@given(st.integers(1, 90), st.sampled_from(["plain", "turned", "strided", "last"]), st.integers(0, 2), st.booleans())
-def test_onednn_gives_torchs_product_in_every_layout(tokens, layout, stored, biased):
+@pytest.mark.parametrize("kernel", ["turned", "upcast", pytest.param("onednn", marks=needs_onednn)])
+@given(st.integers(1, 140), st.sampled_from(["plain", "turned", "strided", "last"]), st.integers(0, 2), st.booleans())
+def test_each_kernel_gives_torchs_product_in_every_layout(kernel, tokens, layout, stored, biased):
     torch.manual_seed(tokens)
     block, table = torch.randn(tokens, 2, 20), torch.randn(20, 24)
     plain = block[:, 0].contiguous()
     x = {"plain": plain, "turned": plain.T.contiguous().T, "strided": block[:, 0], "last": block[:, -1:]}[layout]
     weight, bias = [table.T.contiguous(), table.T, table.T[:8]][stored], torch.randn(24)
     operands = x, weight, bias[: len(weight)] if biased else None
-    torch.testing.assert_close(kernels.KERNELS["onednn"](*operands), torch.nn.functional.linear(*operands))
+    torch.testing.assert_close(kernels.KERNELS[kernel](*operands), torch.nn.functional.linear(*operands))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_upcast_product_is_the_exact_one_rounded_once(dtype, monkeypatch):
+    monkeypatch.setattr(kernels, "UPCAST_AT_ONCE", 7 * 64)
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randint(-40, 40, shape).to(dtype) for shape in [(3, 5, 64), (30, 64), (30,)])
+    exact = x.double() @ weight.double().T + bias.double()
+    assert torch.equal(kernels.KERNELS["upcast"](x, weight, bias), exact.to(dtype))
 
 
 @needs_onednn
@@ -91,8 +99,8 @@ def test_onednn_never_gets_a_strided_second_operand(monkeypatch):
     assert len(seconds) == 2 and all(second.is_contiguous() for second in seconds)
 
 
-@pytest.mark.parametrize("kernel", ["torch", pytest.param("onednn", marks=needs_onednn)])
-def test_a_wide_batch_under_a_pin_matches_the_reference_with_either_kernel(llama, shortlisting, monkeypatch, kernel):
+@pytest.mark.parametrize("kernel", ["torch", "turned", pytest.param("onednn", marks=needs_onednn)])
+def test_a_wide_batch_under_a_pin_matches_the_reference_with_any_kernel(llama, shortlisting, monkeypatch, kernel):
     monkeypatch.setattr(routing, "fastest_kernel", lambda device, dtype: kernel)
     subject, prompts = tw.calibrate(llama.subject.model, PROMPTS), [f"{i * 7919}?" for i in range(70)]
     doses = [tw.Pin(tw.Neuron(1, 7), 9.0), tw.Dose(tw.Neuron(2, 3), -0.5)]
@@ -103,9 +111,10 @@ def test_a_wide_batch_under_a_pin_matches_the_reference_with_either_kernel(llama
 
 
 def test_attention_in_place_builds_valid_sparse_tensors(case):
+    dose = [tw.Dose("L1/F7", 0.5)]
     with torch.sparse.check_sparse_tensor_invariants():
-        replies = tw.generate(case.subject, PROMPTS, [], 3)
-    assert replies[0] == tiny.reference_reply(case.plain, case.subject, PROMPTS[0], [], 3)
+        replies = tw.generate(case.subject, PROMPTS, dose, 3)
+    assert replies[0] == tiny.reference_reply(case.plain, case.subject, PROMPTS[0], dose, 3)
 
 
 def test_a_sweep_is_the_same_under_inference_mode(llama):
@@ -150,22 +159,14 @@ def test_nothing_is_kept_for_the_gate_when_memory_is_short(llama):
     assert made.undosed is None and len(made.tokens) == 8
 
 
-def test_memory_left_by_an_overflowed_rollout_does_not_reach_the_next(llama):
-    subject = tw.calibrate(llama.subject.model, PROMPTS, memory=1e7)
-    expected, blocks = tw.generate(subject, PROMPTS, [], 6), dict(subject.engine._router.scratch._blocks)
-    for block in blocks.values():
-        block.fill_(255)  # NaN, as floats
-    assert tw.generate(subject, PROMPTS, [], 6) == expected
-    assert len(blocks) == 4 and all(subject.engine._router.scratch._blocks[i] is blocks[i] for i in blocks)
-
-
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 90), st.integers(0, 600)), max_size=12))
-def test_scratch_memory_stays_within_its_limit(requests):
-    scratch = Scratch()
-    for layer, count, limit in requests:
-        scratch.allow(limit)
-        assert scratch.empty(layer, (count,), torch.float32, torch.device("cpu")).shape == (count,)
-        assert sum(block.nbytes for block in scratch._blocks.values()) <= limit
+def test_a_cache_slot_that_no_token_has_filled_is_never_read(llama):
+    dose = tw.Dose("L1/F7", 0.5)
+    expected = tw.generate(llama.subject, PROMPTS, dose, 6)
+    torch.use_deterministic_algorithms(True)  # empty tensors are then full of NaN
+    try:
+        assert tw.generate(llama.subject, PROMPTS, dose, 6) == expected
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_a_hook_on_the_logits_sees_every_position(llama):

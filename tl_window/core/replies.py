@@ -77,13 +77,3 @@ def answer_of(reply: str) -> str | None:
 def open_thinking(text: str) -> str:
     """The thinking tag that a text opens and does not close, if there is one."""
     return next((opens for opens, closes in THINKING_TAGS.items() if opens in text.rpartition(closes)[2]), "")
-
-
-def ends_in_loop(tokens: list[int], length: int) -> bool:
-    """Whether the last `length` tokens or more are one loop, of at least three turns."""
-    for period in range(1, len(tokens) // 3 + 1):
-        span = max(length, 3 * period)
-        might_loop = span <= len(tokens) and tokens[-1] == tokens[-1 - period]
-        if might_loop and tokens[-span:-period] == tokens[period - span :]:
-            return True
-    return False

@@ -2,6 +2,7 @@
 
 from tl_window.engine.chat import LocalChat
 from tl_window.engine.derivatives import Derivatives
+from tl_window.engine.digests import digest_of
 from tl_window.engine.face import Engine, ForcedBatch
 from tl_window.engine.fingerprints import Fingerprint
 from tl_window.engine.loading import load
@@ -19,5 +20,6 @@ __all__ = [
     "Row",
     "Site",
     "Watch",
+    "digest_of",
     "load",
 ]

@@ -1,7 +1,7 @@
 """What the engine does for the rest of the package: generate, teacher-force and differentiate."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,32 +13,31 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_window.core.batching import grouped
-from tl_window.core.progress import Progress
 from tl_window.core.replies import Reply, StopReason, Tokens
 from tl_window.core.sampling import GREEDY, Sampling
 from tl_window.core.settings import EngineSettings, ModelSettings
 from tl_window.core.targets import Neuron
 from tl_window.engine import checkpoints, fingerprints
 from tl_window.engine.adapter import ModelAdapter, Sizes
-from tl_window.engine.apart import prefill_apart, rotation_switch
-from tl_window.engine.decoding import decode
+from tl_window.engine.apart import prefill_apart
+from tl_window.engine.batching import Batcher, Groups
+from tl_window.engine.decoding import Rollout, decode
 from tl_window.engine.derivatives import Derivatives, Pushes, Write
-from tl_window.engine.memory import Footprint, available, is_out_of_memory, sampling_bytes
+from tl_window.engine.memory import available, free_on_host, sampling_bytes
 from tl_window.engine.precision import widened
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.relevance import RelevanceRules
-from tl_window.engine.routing import Route, Router
+from tl_window.engine.routes import FastRoute, Route
+from tl_window.engine.routing import Router
 from tl_window.engine.rows import Edit, Row, Site
 from tl_window.engine.text import Tokenizer
 
 T = TypeVar("T")
-Groups = Sequence[Sequence[Row]]
 PassKind = Literal["forward", "backward", "rollout"]
 
 CHECK_TEXT = "A dose of one neuron turns it, as 1 + 2 = 3."
 KEPT_SHARE = 1 / 8  # of the memory limit, for residuals that outlive their batch
-SCRATCH_SHARE = {"cpu": 1 / 4}  # and for memory that is reused; a GPU's allocator does that itself
-WORKSPACE = 2**25  # bytes that a pass takes however few its rows
+COMPACT_SHARE = 1 / 4  # and for compact copies of the weights
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,6 @@ class Engine:
         self.tokenizer = Tokenizer(self._adapter, chat)
         self._check_tokens = self.tokenizer.encode(CHECK_TEXT)[:10]
         self._router = Router(self._adapter, self._check_tokens, fast, cache)
-        self._rotation_switch = rotation_switch(self._adapter)
         self.memory = memory
         self.batch_rows = 640 if self.device.type == "cpu" else 4096
         self.passes: Counter[PassKind] = Counter()
@@ -154,7 +152,7 @@ class Engine:
                 route = self._router.reproducible(max(map(len, prompts)) + horizon)
                 rows = fingerprints.rows_for_hooks(self._adapter, prompts)
                 digests = partial(fingerprints.activation_digests, self._adapter, horizon)
-                hooks = self._for_each_row(rows, digests, route, "checking the hooks", horizon)
+                hooks = self._batcher().for_each_row(rows, digests, route, "checking the hooks", horizon)
             return fingerprints.take(self._adapter, self.tokenizer, self._check_tokens, hooks)
 
     def generate(
@@ -173,23 +171,37 @@ class Engine:
         """
         with self._adapter.lock, torch.no_grad():
             route = self._router.choose(_longest([rows]) + horizon)
-            kept_bytes = len(rows) * horizon * self.sizes.d_model * self.dtype.itemsize
-            keep = keep_undosed and route.is_fast and kept_bytes <= KEPT_SHARE * self._memory_limit()
-
-            def replies_to(way: Route, batch: Sequence[Row]) -> list[Reply]:
-                opened = way.open(batch, horizon)
-                keeps = keep and way.is_fast
-                return decode(opened, self._adapter, self.tokenizer, batch, horizon, sampling, loop_length, keeps)
-
-            held = kept_bytes if keep else 0
-            if not sampling.is_greedy:
-                held += sampling_bytes(self._adapter, len(rows))
-            replies = self._for_each_row(rows, replies_to, route, "generating", horizon, held)
-            # An overflow can reach other rows through a state they share, so only a row's own run convicts it.
-            for i, reply in enumerate(replies):
-                if reply.stop == StopReason.NON_FINITE and len(rows) > 1:
-                    (replies[i],) = replies_to(self._route_for(rows[i], route, horizon), [rows[i]])
+            is_unhooked = isinstance(route, FastRoute) and not route.hooks
+            rollout = Rollout(horizon, sampling, loop_length, keep_undosed and is_unhooked)
+            generate = partial(self._roll_out, route, rollout)
+            with self._with_compact_weights(route):
+                if isinstance(route, FastRoute) and is_unhooked and sampling.is_greedy and self.device.type == "cpu":
+                    options = rollout, self.tokenizer.end_tokens
+                    replies = route.undosed.replies(rows, generate, options, partial(route.digests, self.model))
+                else:
+                    replies = generate(rows)
             self.passes["rollout"] += len(rows)
+        return replies
+
+    def _roll_out(self, route: Route, rollout: Rollout, rows: Sequence[Row]) -> list[Reply]:
+        kept_bytes = len(rows) * rollout.horizon * self.sizes.d_model * self.dtype.itemsize
+        keep = rollout.keep_undosed and kept_bytes <= KEPT_SHARE * self._memory_limit()
+        held = kept_bytes if keep else 0
+        if not rollout.sampling.is_greedy:
+            held += sampling_bytes(self._adapter, len(rows))
+
+        def in_one_batch(way: Route, batch: Sequence[Row]) -> list[Reply]:
+            own = replace(rollout, keep_undosed=keep and way.is_fast)
+            return decode(way.open(batch, rollout.horizon), self._adapter, self.tokenizer, batch, own)
+
+        def replies_to(some: Sequence[Row]) -> list[Reply]:
+            return self._batcher(held).for_each_row(some, in_one_batch, route, "generating", rollout.horizon)
+
+        replies = replies_to(rows)
+        # An overflow can reach other rows through a state they share, so only a row's own run convicts it.
+        for i, reply in enumerate(replies):
+            if reply.stop == StopReason.NON_FINITE and len(rows) > 1:
+                (replies[i],) = replies_to([rows[i]])
         return replies
 
     def teacher_force(
@@ -205,13 +217,13 @@ class Engine:
         laid_out = [self.sizes.widths[site.layer] for site in sites if site.kind == "mlp"]
 
         @torch.no_grad()
-        def work(part: slice) -> T:
+        def work(way: Route, part: slice) -> T:
             rows = [row for group in groups[part] for row in group]
-            result = read(ForcedBatch(part, rows, route))
+            result = read(ForcedBatch(part, rows, way))
             self.passes["forward"] += len(rows)
             return result
 
-        return self._in_batches(groups, work, route, description, watched=3 * max(laid_out, default=0))
+        return self._batcher().in_batches(groups, work, route, description, watched=3 * max(laid_out, default=0))
 
     def differentiate(
         self,
@@ -230,18 +242,18 @@ class Engine:
         route = self._router.choose(_longest(groups))
         widths = set(self.sizes.dense_widths).union(*self.sizes.expert_widths)
 
-        def work(part: slice) -> Derivatives:
+        def work(way: Route, part: slice) -> Derivatives:
             with self._recording_gradients():
                 pushes = Pushes(self.sizes, self.device, layers, start)
                 rows = [replace(row, edits=row.edits + pushes.edits) for group in groups[part] for row in group]
                 with RelevanceRules(widths) if relevance else nullcontext():
-                    value = objective(ForcedBatch(part, rows, route))
+                    value = objective(ForcedBatch(part, rows, way))
                 found = pushes.derivatives(value, curved)
             self.passes["forward"] += len(rows)
             self.passes["backward"] += (1 + len(curved)) * len(rows)
             return found
 
-        total, *others = self._in_batches(groups, work, route, "differentiating", graphs=4 if curved else 1)
+        total, *others = self._batcher().in_batches(groups, work, route, "differentiating", graphs=4 if curved else 1)
         return sum(others, total)
 
     @contextmanager
@@ -249,78 +261,15 @@ class Engine:
         with torch.inference_mode(False), torch.enable_grad(), widened(self.dtype):
             yield
 
-    def _for_each_row(
-        self,
-        rows: Sequence[Row],
-        work: Callable[[Route, Sequence[Row]], list[T]],
-        route: Route,
-        description: str,
-        horizon: int,
-        held: int = 0,
-    ) -> list[T]:
-        """One answer for each row, from batches that will grow by `horizon` tokens."""
+    def _with_compact_weights(self, route: Route) -> AbstractContextManager[None]:
+        if not isinstance(route, FastRoute):
+            return nullcontext()
+        return route.compact.in_use(COMPACT_SHARE * (self.memory or free_on_host() + route.compact.size))
 
-        def answers(numbers: list[int]) -> Iterator[T]:
-            alike = [rows[i] for i in numbers]
-            way, groups = self._route_for(alike[0], route, horizon), [[row] for row in alike]
-            for batch in self._in_batches(groups, lambda part: work(way, alike[part]), way, description, horizon, held):
-                yield from batch
-
-        def company(number: int) -> Hashable:
-            way = self._route_for(rows[number], route, horizon)
-            return way is route, way.company(rows[number], horizon)
-
-        found: dict[int, T] = {}
-        for numbers in grouped(range(len(rows)), company).values():
-            found.update(zip(numbers, answers(numbers), strict=True))
-        return [found[i] for i in range(len(rows))]
-
-    def _route_for(self, row: Row, route: Route, horizon: int) -> Route:
-        passes_switch = len(row.tokens) <= self._rotation_switch < len(row.prompt) + horizon - 1
-        return self._router.uncached() if passes_switch else route
-
-    def _in_batches(
-        self,
-        groups: Groups,
-        work: Callable[[slice], T],
-        route: Route,
-        description: str,
-        horizon: int = 0,
-        held: int = 0,
-        graphs: int = 0,
-        watched: int = 0,
-    ) -> Iterator[T]:
-        """Call `work` on slices of `groups` that fit in memory.
-
-        Rows will grow by `horizon` tokens, `held` bytes are spoken for, and autograd will keep `graphs` passes'
-        worth of activations. For each token, `watched` more numbers are held.
-        """
-        footprint = Footprint(self._adapter, route.is_fast, route.whole_logits, horizon, graphs, watched)
-        limit = self._memory_limit()
-        with self._adapter.lock:
-            scratch = self._router.scratch.allow(SCRATCH_SHARE.get(self.device.type, 0) * limit)
-        limit -= held + scratch + min(WORKSPACE, limit / 4)
-        start = 0
-        with Progress(description, len(groups)) as progress:
-            while start < len(groups):
-                stop, cost = footprint.largest_batch(groups, start, limit, self.batch_rows)
-                with self._adapter.lock:
-                    try:
-                        with progress.part(stop - start):
-                            result = work(slice(start, stop))
-                    except (MemoryError, RuntimeError) as error:
-                        if not is_out_of_memory(error):
-                            raise
-                        if stop - start == 1:
-                            raise MemoryError(
-                                "One row alone does not fit in memory. Shorten the prompts or the horizon, or load "
-                                "the model in bfloat16."
-                            ) from error
-                        limit = cost / 2
-                        self._router.scratch.allow(0)
-                        continue
-                start = stop
-                yield result
+    def _batcher(self, held: int = 0) -> Batcher:
+        if self.memory:  # the default limit is a share of what is free, in which the copies have counted already
+            held += self._router.compact_bytes
+        return Batcher(self._adapter, self._router, self.batch_rows, self._memory_limit(), held)
 
     def _memory_limit(self) -> float:
         return self.memory or available(self.device)

@@ -12,9 +12,10 @@ from torch import Tensor
 from tl_window.core.replies import Tokens
 from tl_window.core.settings import ModelSettings
 from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.digests import bytes_of
 from tl_window.engine.own_hooks import OwnHooksBatch
 from tl_window.engine.precision import widened
-from tl_window.engine.routing import Route
+from tl_window.engine.routes import Route
 from tl_window.engine.rows import Edit, Row, Site
 from tl_window.engine.text import Tokenizer
 
@@ -74,9 +75,9 @@ def activation_digests(adapter: ModelAdapter, horizon: int, route: Route, rows: 
     for step in range(1, horizon + 1):
         logits = readout.logits().cpu()
         for digest, values in zip(digests, torch.cat([*readout.seen.values(), logits], 1), strict=True):
-            digest.update(_bytes(values))
+            digest.update(bytes_of(values))
         if step < horizon:
-            readout = batch.step(range(len(rows)), logits.argmax(-1).tolist(), watch)
+            readout = batch.step(np.arange(len(rows)), logits.argmax(-1).numpy(), watch)
     return [digest.hexdigest() for digest in digests]
 
 
@@ -104,9 +105,5 @@ def _counts(weight: Tensor) -> bool:
     return not weight.is_meta and (weight.ndim > 1 or bool(weight.any()))
 
 
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
-
-
 def _digest(weight: Tensor) -> str:
-    return xxhash.xxh3_64_hexdigest(_bytes(weight))
+    return xxhash.xxh3_64_hexdigest(bytes_of(weight))

@@ -7,8 +7,9 @@ import torch
 
 from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.packed.attention import cache_dtype
-from tl_window.engine.packed.batch import chunk_nodes
+from tl_window.engine.packed.stages import chunk_nodes
 from tl_window.engine.readout import states_at_once
+from tl_window.engine.routes import Route
 from tl_window.engine.rows import FOREVER, Row
 
 CPU_DEFAULT = 4 * 2**30  # larger batches are no faster on a CPU
@@ -29,7 +30,11 @@ def available(device: torch.device) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + idle) // 2
-    return min(psutil.virtual_memory().available // 2, CPU_DEFAULT)
+    return min(free_on_host() // 2, CPU_DEFAULT)
+
+
+def free_on_host() -> int:
+    return psutil.virtual_memory().available
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -58,23 +63,21 @@ def _mlp_numbers(adapter: ModelAdapter) -> int:
 class Footprint:
     """An upper estimate of the bytes that rows take, which counts on no sharing.
 
-    `whole_logits` is for how many reads the fast route holds the whole vocabulary's logits at once. `watched` is
-    how many more numbers the pass holds for each token.
+    Rows will grow by `horizon` tokens, and autograd will keep `graphs` passes' worth of activations. For each token,
+    `watched` more numbers are held.
     """
 
-    def __init__(
-        self, adapter: ModelAdapter, fast: bool, whole_logits: int, horizon: int, graphs: int, watched: int = 0
-    ) -> None:
+    def __init__(self, adapter: ModelAdapter, route: Route, horizon: int, graphs: int, watched: int) -> None:
         cfg, sizes = adapter.model.cfg, adapter.sizes
-        self._fast = fast
-        self._whole_logits = whole_logits
+        self._fast = route.is_fast
+        self._whole_logits = route.whole_logits
         self._horizon = horizon
         self._heads: int = cfg.n_heads
         self._vocab: int = cfg.d_vocab
         self._kept_blocks = graphs * sizes.n_layers
         self._block_numbers = 8 * sizes.d_model + (_mlp_numbers(adapter) or 16 * sizes.d_model)
         self._held_numbers = 6 * sizes.d_model + watched
-        self._tokens_in_block = chunk_nodes(adapter.device) if fast and not graphs else FOREVER
+        self._tokens_in_block = chunk_nodes(adapter.device) if route.runs_in_chunks and not graphs else FOREVER
         self._number_bytes = max(adapter.dtype.itemsize, 4) if graphs else adapter.dtype.itemsize
         cached_numbers = 2 * sizes.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
         cached_bytes = max(self._number_bytes, cache_dtype(adapter.device, adapter.dtype).itemsize)

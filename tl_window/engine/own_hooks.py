@@ -6,14 +6,16 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from tl_window.core.stats import Ints
 from tl_window.engine.adapter import ModelAdapter
-from tl_window.engine.cpu.kernels import Kernel, UseOneDNN
+from tl_window.engine.cpu.kernels import Kernel, UseKernel
 from tl_window.engine.edits import BatchEdits
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Row, Site
@@ -29,7 +31,7 @@ class OwnHooksBatch:
         self._kernel = kernel
         self._device = adapter.device
         self._edits = BatchEdits(rows, self._device)
-        self._live: Sequence[int] = range(len(rows))
+        self._live = np.arange(len(rows))
         self._left = horizon > 0
         self._caching = cache and horizon > 0
         self._cache: Any = None
@@ -50,14 +52,13 @@ class OwnHooksBatch:
         ]
         return self._run(self._tokens.shape[1], torch.tensor(reads).T, watch)
 
-    def step(self, live: Sequence[int], tokens: Sequence[int], watch: Watch) -> Readout:
+    def step(self, live: Ints, tokens: Ints, watch: Watch) -> Readout:
         if len(live) < len(self._live):
-            place = {row: i for i, row in enumerate(self._live)}
-            self._keep(torch.tensor([place[row] for row in live], device=self._device))
+            self._keep(torch.tensor(self._live.searchsorted(live), device=self._device))
             self._live = live
         self._tokens = torch.cat([self._tokens, self._tokens.new_tensor(tokens)[:, None]], 1)
         self._position = torch.cat([self._position, self._position[:, -1:] + 1], 1)
-        reads = torch.tensor([(i, -1) for i in range(len(live))]).T
+        reads = torch.stack([torch.arange(len(live)), torch.full([len(live)], -1)])
         return self._run(1 if self._caching else self._tokens.shape[1], reads, watch)
 
     def _keep(self, index: Int[Tensor, "row"]) -> None:
@@ -94,8 +95,8 @@ class OwnHooksBatch:
         }
         with ExitStack() as stack:
             stack.enter_context(_without_dropout(self._training))
-            if self._kernel == "onednn" and not torch.is_grad_enabled():
-                stack.enter_context(UseOneDNN())
+            if self._kernel != "torch" and not torch.is_grad_enabled():
+                stack.enter_context(UseKernel(self._kernel))
             for site in sites:
                 if point := self._points.get(self._adapter.hook_name(site)):
                     stack.enter_context(point.register_forward_hook(partial(at, site)))

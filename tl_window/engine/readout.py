@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_window.core.batching import even_slices
+from tl_window.core.stats import Ints
 from tl_window.engine.cpu.head import Head, Slab
 from tl_window.engine.rows import Site
 
@@ -117,5 +118,5 @@ class Batch(Protocol):
     def prefill(self, watch: Watch) -> Readout:
         """Run every row's tokens, and read its positions."""
 
-    def step(self, live: Sequence[int], tokens: Sequence[int], watch: Watch) -> Readout:
+    def step(self, live: Ints, tokens: Ints, watch: Watch) -> Readout:
         """Give one more token to each row numbered in `live`, and drop the others."""

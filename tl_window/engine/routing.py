@@ -1,123 +1,46 @@
-"""Choose between the two routes, and check the fast one against the model before trusting it."""
+"""Choose the fast route whenever that gives the model's own answers."""
 
 import logging
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from tl_window.core.replies import Tokens
 from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.apart import rotation_switch
+from tl_window.engine.cpu.compact import CompactWeights, has_fbgemm
 from tl_window.engine.cpu.kernels import Kernel, fastest_kernel
-from tl_window.engine.cpu.scratch import Scratch
+from tl_window.engine.fast_check import check_fast_route
 from tl_window.engine.hook_positions import Counting, how_hooks_count
 from tl_window.engine.memory import is_out_of_memory
-from tl_window.engine.own_hooks import OwnHooksBatch
 from tl_window.engine.packed.bare_bridge import BareBridge
 from tl_window.engine.packed.bare_hooked import BareHooked
-from tl_window.engine.packed.batch import BareModel, FastBatch
-from tl_window.engine.precision import widened
-from tl_window.engine.readout import Batch, relative_gap, states_at_once
-from tl_window.engine.rows import Edit, Row, Site
-from tl_window.engine.stepping import SteppedBatch
+from tl_window.engine.routes import FastRoute, OwnHooksRoute, Route
 
-TOLERANCE = 2e-3
 SHORTEST_HOOK_CHECK = 32  # tokens
 
 
-class Route(Protocol):
-    """A way to run rows through the model."""
-
-    @property
-    def is_fast(self) -> bool: ...
-
-    @property
-    def description(self) -> str: ...
-
-    @property
-    def whole_logits(self) -> int:
-        """For how many reads it holds all the logits at once, beyond what each row takes anyway."""
-
-    def company(self, row: Row, horizon: int) -> Hashable:
-        """Rows may share a batch only if this is the same for them."""
-
-    def open(self, rows: Sequence[Row], horizon: int) -> Batch:
-        """A batch of rows that will take up to `horizon` more tokens."""
-
-
-@dataclass(frozen=True)
-class FastRoute:
-    """Through the model's blocks without their hook points, with each distinct state computed once."""
-
-    bare: BareModel
-    device: torch.device
-    scratch: Scratch
-    switch: int
-    is_fast = True
-    description = "fast"
-
-    @property
-    def whole_logits(self) -> int:
-        return states_at_once(self.device, has_head=False) if self.bare.head is None else 0
-
-    def company(self, row: Row, horizon: int) -> Hashable:
-        return len(row.tokens) > self.switch
-
-    def open(self, rows: Sequence[Row], horizon: int) -> Batch:
-        return FastBatch(self.bare, rows, horizon, self.device, self.scratch)
-
-
-@dataclass(frozen=True)
-class OwnHooksRoute:
-    """Through the model's own forward pass, for a `reason`. `pads_after` allows padding after a row's tokens, and
-    `batches` more than one row at a time."""
-
-    adapter: ModelAdapter
-    kernel: Kernel
-    reason: str
-    cache: bool = True
-    pads_after: bool = True
-    batches: bool = True
-    is_fast = False
-    whole_logits = 0
-
-    def company(self, row: Row, horizon: int) -> Hashable:
-        if not self.batches:
-            return id(row)
-        may_pad = self.cache if horizon else self.pads_after
-        return len(row.tokens) > rotation_switch(self.adapter) if may_pad else len(row.tokens)
-
-    @property
-    def description(self) -> str:
-        return f"own hooks, because {self.reason}"
-
-    def open(self, rows: Sequence[Row], horizon: int) -> Batch:
-        open_batch = partial(OwnHooksBatch, self.adapter, kernel=self.kernel, cache=self.cache)
-        # With a cache, a hook on the last position acts at every step of a rollout, so it must on forced replies too.
-        if self.cache and not self.pads_after and not horizon:
-            return SteppedBatch(rows, open_batch)
-        return open_batch(rows, horizon)
-
-
 class Router:
-    """Picks the fast route whenever that gives the model's own answers."""
+    """Picks each call's route, and remembers its checks for as long as the model and its hooks stay the same."""
 
     def __init__(self, adapter: ModelAdapter, check_tokens: Tokens, fast: bool, cache: bool) -> None:
         self._adapter = adapter
         self._check_tokens = check_tokens
         self._fast = fast
         self._cache = cache
-        self._checked: Route | None = None
+        self._built: FastRoute | None = None
+        self._checked: dict[tuple[int, ...], Route] = {}  # by the ids of the user's hooks
         self._state_when_checked: object = None
         self._counted: tuple[list[int], int, Counting] | None = None
-        self.scratch = Scratch()
 
     @property
     def kernel(self) -> Kernel:
         return fastest_kernel(self._adapter.device, self._adapter.dtype)
+
+    @property
+    def compact_bytes(self) -> int:
+        return 0 if self._built is None else self._built.compact.size
 
     def choose(self, length: int = 0, named_hooks: bool = False) -> Route:
         """The route for the model as it is now, and rows of up to `length` tokens. Only one route has `named_hooks`."""
@@ -126,37 +49,43 @@ class Router:
                 return OwnHooksRoute(
                     self._adapter, self.kernel, "cache=False was asked for", cache=False, pads_after=False
                 )
-            if hooks := self._adapter.user_hooks():
-                return self._with_hooks(hooks, length)
+            hooks = self._adapter.user_hooks()
+            if hooks and any(counting := self._how_hooks_count(hooks, length)):
+                return self._for_hooks_that_count(counting)
             if named_hooks:
                 return self._own_hooks("a hook point is read")
             if not self._fast:
                 return self._own_hooks("fast=False was asked for")
-            if self._checked is None or self._model_state() != self._state_when_checked:
-                self._checked = None  # a stale bare model may be all that holds the old weights
-                self._checked = self._fast_if_right()
-                self._state_when_checked = self._model_state()
-            return self._checked or self._own_hooks("there was no memory to check the fast route")
+            return self._fast_if_right(tuple(hooks))
 
     def reproducible(self, length: int) -> Route:
-        """The same without the kernel race, whose winner may differ between processes."""
-        route = self.choose(length)
-        return replace(route, kernel="torch") if isinstance(route, OwnHooksRoute) else route
+        """The model's own forward pass, without the kernel race, whose winner may differ between processes."""
+        route = self.choose(length, named_hooks=True)
+        assert isinstance(route, OwnHooksRoute)
+        return replace(route, kernel="torch")
 
     def uncached(self) -> Route:
         """The route for a reply that passes the model's switch of rotation, after which no cached key is right."""
         return OwnHooksRoute(self._adapter, self.kernel, cache=False, reason="the rotation changes within a reply")
 
-    def _with_hooks(self, hooks: list[int], length: int) -> Route:
+    def unshared(self) -> Route:
+        """The route for a batch in which the user's hooks turn out to tell rows apart."""
+        return self._own_hooks("its hooks tell rows apart")
+
+    def _how_hooks_count(self, hooks: list[int], length: int) -> Counting:
         if self._counted is None or self._counted[0] != hooks or self._counted[1] < length:
             checked = max(SHORTEST_HOOK_CHECK, length + length // 2)  # so that a longer call seldom checks again
             self._counted = hooks, checked, how_hooks_count(self._adapter, self._check_tokens, checked)
-        *_, counting = self._counted
+        return self._counted[-1]
+
+    def _for_hooks_that_count(self, counting: Counting) -> Route:
         reason = "the model has hooks attached"
         if counting.by_row:
             reason += ", and a row at a time, because they index rows or are random"
         elif counting.from_start:
             reason += ", and with no cache, because they index positions"
+        else:
+            reason += " that act on the last position"
         return OwnHooksRoute(
             self._adapter,
             self.kernel,
@@ -169,55 +98,52 @@ class Router:
     def _own_hooks(self, reason: str) -> Route:
         return OwnHooksRoute(self._adapter, self.kernel, reason)
 
+    def _fast_if_right(self, hooks: tuple[int, ...]) -> Route:
+        if self._model_state() != self._state_when_checked:
+            self._built, self._checked = None, {}  # a stale bare model may be all that holds the old weights
+        if hooks not in self._checked:
+            try:
+                route: Route = self._checked_fast_route(hooks)
+            except Exception as error:  # any architecture may come, and the other route is right for all
+                if is_out_of_memory(error):
+                    return self._own_hooks("there was no memory to check the fast route")
+                logging.getLogger("tl_window").debug("The fast route does not fit this model.", exc_info=True)
+                route = self._own_hooks(f"the fast route does not fit this model: {error}")
+            self._checked = {key: own for key, own in self._checked.items() if not key} | {hooks: route}
+            self._state_when_checked = self._model_state()
+        return self._checked[hooks]
+
+    def _checked_fast_route(self, hooks: Sequence[int]) -> FastRoute:
+        self._built = self._built or self._build()
+        places = [place for place in self._built.bare.hook_places if set(place.point._forward_hooks) & set(hooks)]
+        if set(hooks).difference(*(place.point._forward_hooks for place in places)):
+            raise NotImplementedError("it has hooks attached where only its own forward pass calls them")
+        route = replace(self._built, hooks=places)
+        check_fast_route(route, self._adapter, self._check_tokens)
+        return route
+
+    def _build(self) -> FastRoute:
+        adapter = self._adapter
+        if len({weight.device for weight in adapter.model.parameters()}) > 1:
+            raise NotImplementedError("it is split over devices")
+        bare = BareHooked(adapter, self.kernel) if adapter.wrapped is None else BareBridge(adapter, self.kernel)
+        multiplies_in_fp32 = adapter.dtype == torch.float32 or self.kernel == "upcast"
+        compacts = adapter.device.type == "cpu" and multiplies_in_fp32 and has_fbgemm()
+        compact = CompactWeights(bare.linears if compacts else [])
+        return FastRoute(bare, adapter.device, rotation_switch(adapter), compact)
+
     def _model_state(self) -> object:
         """Changes whenever the bare model could have gone stale. Edits to the tensors it shares reach it anyway."""
         model = self._adapter.model
-        weights = [weight.detach() for weight in model.parameters()]
-        sums = []
-        if isinstance(self._checked, FastRoute):
-            unshared = [weight for weight in weights if weight.data_ptr() not in self._checked.bare.shared]
-            sums = [weight.sum(dtype=torch.float32) for weight in unshared]
+        weights = list(model.parameters())
         addresses = [weight.data_ptr() for weight in weights]
+        sums = []
+        if self._built is not None:
+            unshared = [weight for weight in weights if weight.data_ptr() not in self._built.bare.shared]
+            sums = [weight.detach().sum(dtype=torch.float32) for weight in unshared]
         return (
             addresses,
             torch.stack(sums).tolist() if sums else [],
             len(self._adapter.modules()),
             repr(vars(model.cfg)),
         )
-
-    def _fast_if_right(self) -> Route | None:
-        """The fast route, or else the other; None if memory ran out before that was known."""
-        adapter = self._adapter
-        try:
-            if len({weight.device for weight in adapter.model.parameters()}) > 1:
-                raise NotImplementedError("it is split over devices")
-            bare = BareHooked(adapter, self.kernel) if adapter.wrapped is None else BareBridge(adapter, self.kernel)
-            self._check(bare)
-        except Exception as error:  # any architecture may come, and the other route is right for all
-            if is_out_of_memory(error):
-                return None
-            logging.getLogger("tl_window").debug("The fast route does not fit this model.", exc_info=True)
-            return self._own_hooks(f"the fast route does not fit this model: {error}")
-        return FastRoute(bare, adapter.device, self.scratch, rotation_switch(adapter))
-
-    def _check(self, bare: BareModel) -> None:
-        """Run two rows that share a prefix, one of them dosed, for a step on both routes."""
-        adapter, text = self._adapter, self._check_tokens
-        middle = adapter.sizes.n_layers // 2
-        edits = [Edit(Site("resid", middle), "check", 1.0, torch.linspace(-1, 1, adapter.sizes.d_model))]
-        if adapter.sizes.widths[middle]:
-            edits.append(Edit(Site("mlp", middle), 0, 10.0))
-        other_ending = tuple(reversed(text[4:]))[:3]
-        rows = [Row(text), Row(text[:4] + other_ending, tuple(edits))]
-        next_tokens = text[:2]
-
-        # Half precision would hide a real difference in rounding noise, so both sides run in fp32.
-        with widened(adapter.dtype), torch.no_grad():
-            batch = FastBatch(bare, rows, 1, adapter.device, Scratch())
-            batch.prefill({})
-            ours = batch.step([0, 1], next_tokens, {}).logits()
-            whole = [Row(row.prompt, row.edits, (token,)) for row, token in zip(rows, next_tokens, strict=True)]
-            theirs = OwnHooksBatch(adapter, whole, 0, "torch", cache=False).prefill({}).logits()
-        gap = relative_gap(ours, theirs)
-        if not gap < TOLERANCE:
-            raise ValueError(f"its logits differ from the model's own by {gap:.1%}")

@@ -28,12 +28,11 @@ class Sampler:
         drawing = [] if sampling.is_greedy else rows
         self._generators = [np.random.default_rng([sampling.seed, row.draw, *row.prompt]) for row in drawing]
 
-    def next_tokens(self, readout: Readout, live: Sequence[int]) -> list[int]:
+    def next_tokens(self, readout: Readout, live: Ints) -> Ints:
         """A token, or `NOT_FINITE`, for each of the rows numbered in `live`."""
         if self._sampling.is_greedy:
-            return readout.greedy()
-        rows = np.array(live)
-        return torch.cat([self._draw(logits, rows[part]) for part, logits in readout.logits_in_parts()]).tolist()
+            return np.array(readout.greedy())
+        return torch.cat([self._draw(logits, live[part]) for part, logits in readout.logits_in_parts()]).cpu().numpy()
 
     def _draw(self, logits: Float[Tensor, "row vocab"], rows: Ints) -> Int[Tensor, "row"]:
         top = logits.amax(-1, keepdim=True)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tl_window.core.stats import Ints
 from tl_window.engine.apart import joined
 from tl_window.engine.readout import Batch, Readout, Watch
 from tl_window.engine.rows import Row
@@ -30,10 +32,11 @@ class SteppedBatch:
         reads = [(i, 0) for i in range(len(self.rows))]
         for step in range(1, last_step + 1):
             live = [i for i, own in enumerate(steps) if max(own) >= step]
-            readouts.append(batch.step(live, [self.rows[i].opening[step - 1] for i in live], keep_all))
+            tokens = [self.rows[i].opening[step - 1] for i in live]
+            readouts.append(batch.step(np.array(live), np.array(tokens), keep_all))
             reads += [(i, step) for i in live]
         place = {read: number for number, read in enumerate(reads)}
         return joined(readouts, torch.tensor([place[i, step] for i, own in enumerate(steps) for step in own]), watch)
 
-    def step(self, live: Sequence[int], tokens: Sequence[int], watch: Watch) -> Readout:
+    def step(self, live: Ints, tokens: Ints, watch: Watch) -> Readout:
         raise TypeError("A forced pass takes no more tokens.")

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from itertools import accumulate
 
 from tl_window.core.prompts import Prompt, text_of, with_system
 from tl_window.core.replies import Tokens, open_thinking
@@ -27,6 +29,7 @@ class Tokenizer:
         self.chat = has_template if chat is None else chat
         self._marks_start = "".join(self._tokenizer.tokenize("1")).startswith(WORD_START)
         self._templates: dict[str, ChatTemplate] = {}
+        self._piece = cache(lambda token: self.decode([token]))
         self.end_tokens = self._find_end_tokens()
 
     @property
@@ -134,6 +137,9 @@ class Tokenizer:
         """Where each token ends in the reply's text. A character split over tokens counts with its last."""
         if not tokens:
             return ()
+        pieces = list(map(self._piece, tokens))
+        if BROKEN not in reply and reply == "".join(pieces):
+            return tuple(accumulate(map(len, pieces)))
         cuts = []
         end = anchor = 0
         offset = len(reply) - len(self.decode(tokens))

@@ -1,13 +1,12 @@
 """The features of a sparse autoencoder or a transcoder, as candidates in place of neurons."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-import xxhash
 from jaxtyping import Float
 from safetensors import SafetensorError
 from torch import Tensor
@@ -16,7 +15,7 @@ from tl_window.core.checks import check_count
 from tl_window.core.directions import Direction, Numbers, as_float_tensor
 from tl_window.core.hook_names import hook_leaving, layer_label, residual_layer, written_layer
 from tl_window.core.wording import worded
-from tl_window.engine import Engine, Site
+from tl_window.engine import Engine, Site, digest_of
 
 Encode = Callable[[Tensor], Tensor]
 OTHER = "Use the model that the SAE was trained on."
@@ -97,7 +96,7 @@ class Features:
             encode=encode,
             d_in=sae.cfg.d_in,
             decoder=decoder,
-            digest=_digest(sae.state_dict().values(), sae.cfg.to_dict()),
+            digest=digest_of(sae.state_dict().values(), repr(sae.cfg.to_dict())),
             trained_on=None if any_model else about.model_name,
         )
 
@@ -137,7 +136,7 @@ class Features:
                 fires &= raw >= raw.topk(min(top_k, len(writes))).values[:, -1:]
             return (raw * fires).to(values.device)
 
-        digest = _digest([weights, writes, shift, least], (hook, top_k))
+        digest = digest_of([weights, writes, shift, least], repr((hook, top_k)))
         return cls(name, hook, written_layer(writes_to or hook), encode, len(weights), writes, digest)
 
     def __post_init__(self) -> None:
@@ -215,10 +214,3 @@ def _load(folder: Path) -> SaeLensModel:
         return SAE.load_from_disk(folder)
     except (KeyError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
         raise ValueError(f"SAELens cannot load {folder}: {error}. Copy or save it again.") from error
-
-
-def _digest(tensors: Iterable[Tensor], settings: object) -> str:
-    digest = xxhash.xxh3_128(repr(settings).encode())
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -9,7 +9,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tl_window.engine.cpu.kernels import FEW_TOKENS, SharedLinear, bfloat16_is_faster
+from tl_window.engine.cpu.kernels import FEW_TOKENS, bfloat16_is_faster
+from tl_window.engine.cpu.linear import SharedLinear
 
 SLAB = 2**20  # numbers that stay in the processor's cache
 PIECE = 2048  # tokens whose weights are rounded at once
@@ -34,6 +35,8 @@ class Head:
     def slabs(self, x: Float[Tensor, "state d_model"], wanted: Int[Tensor, "wanted"] | None) -> Iterator[Slab]:
         """The logits of every token; or, if only some are `wanted`, at least those and each state's highest."""
         vocabulary = torch.arange(len(self._linear.weight), device=x.device)
+        if self._linear.compact is not None and len(x) <= FEW_TOKENS:
+            return iter([Slab(vocabulary, self._linear(x))])
         width = len(vocabulary) if x.requires_grad else 256 * ceil(SLAB / (256 * len(x)))
         if wanted is not None and self._shortlisting and len(x) > FEW_TOKENS and bfloat16_is_faster():
             shortlist = torch.cat([self._contenders(x), wanted]).unique()

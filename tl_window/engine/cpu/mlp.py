@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from tl_window.engine.cpu.kernels import SharedLinear
+from tl_window.engine.cpu.linear import SharedLinear
 
 
 class MLP(nn.Module):

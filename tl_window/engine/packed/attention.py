@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
-from tl_window.core.stats import Flags, Ints
+from tl_window.core.stats import Ints
 from tl_window.engine.devices import sent_to
-from tl_window.engine.packed.trie import Nodes
 
 SEGMENT_WIDTH = 64
 SEGMENT_COST = 8  # copying a history takes about as long as this many queries of it
@@ -46,10 +45,12 @@ class _Links(NamedTuple):
 
 
 class AttentionLayout:
-    """Some nodes laid out for attention. A segment is a run of one row's nodes, which see the same history."""
+    """Some nodes laid out for attention. A segment is a run of one row's nodes, which see the same history.
 
-    def __init__(self, nodes: Nodes, part: slice, device: torch.device) -> None:
-        row, position = nodes.row[part], nodes.position[part]
+    `slots` says where each token's keys and values are cached. All that grows with the history is made on its device.
+    """
+
+    def __init__(self, row: Ints, position: Ints, slots: Int[Tensor, "row position"]) -> None:
         number = np.arange(len(row))
         starts = np.flatnonzero(np.diff(row, prepend=-1))
         runs = np.diff(starts, append=len(row))
@@ -58,16 +59,16 @@ class AttentionLayout:
         firsts = np.flatnonzero(column == 0)
         lasts = np.append(firsts[1:], len(row)) - 1
         queries = np.minimum(firsts[:, None] + np.arange(width), lasts[:, None])
-        history = np.arange(position.max() + 1)
-        # Past a segment's end, repeat its last key: a masked NaN from another row would still spread.
-        self._slots = nodes.slots[row[firsts, None], np.minimum(history, position[lasts, None])]
-        self._position = position[queries]
         back = ((column == 0).cumsum() - 1) * width + column
 
         self._width = width
-        self._queries, self._keys, self._back = (
-            sent_to(device, torch.from_numpy(array)) for array in (queries.ravel(), self._slots, back)
+        self._queries, self._back, self._position, segment_row = (
+            sent_to(slots.device, torch.from_numpy(array))
+            for array in (queries.ravel(), back, position[queries], row[firsts, None])
         )
+        self._history = torch.arange(position.max() + 1, device=slots.device)
+        # Past a segment's end, repeat its last key: a masked NaN from another row would still spread.
+        self._keys = slots[segment_row, self._history.minimum(self._position[:, -1:])]
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self._links: dict[tuple[int | None, int, torch.Size], _Links] = {}
 
@@ -80,16 +81,16 @@ class AttentionLayout:
         in_place = self._width == 1 and q.is_cpu and q.dtype == torch.float32 and not torch.is_grad_enabled()
         return (self._in_place if in_place else self._gathered)(q, kv_cache, scoring)
 
-    def _seen(self, window: int | None) -> Flags:
-        """`[segment query key]`: the keys that each query may see."""
-        age = self._position[..., None] - np.arange(self._slots.shape[1])
+    def _seen(self, window: int | None) -> Bool[Tensor, "segment query key"]:
+        """The keys that each query may see."""
+        age = self._position[..., None] - self._history
         return (age >= 0) & (age < window) if window else age >= 0
 
     def _gathered(self, q: Tensor, kv_cache: Tensor, scoring: Scoring) -> Float[Tensor, "node head d_head"]:
         """Copy each segment's history out of the cache. Query heads that share a key head run as extra queries."""
         window, group = scoring.window, q.shape[1] // kv_cache.shape[2]
         if (window, group) not in self._masks:
-            seen = sent_to(q.device, torch.from_numpy(self._seen(window)))
+            seen = self._seen(window)
             self._masks[window, group] = repeat(seen, "segment query key -> segment 1 (query g) key", g=group)
         laid = q if self._width == 1 else q.index_select(0, self._queries)
         laid = rearrange(laid, "(segment query) (kv g) d -> segment kv (query g) d", g=group, query=self._width)
@@ -122,8 +123,8 @@ class AttentionLayout:
 
     def _link(self, window: int | None, heads: int, cache_shape: torch.Size) -> _Links:
         slots, two, kv_heads, _ = cache_shape
-        seen = self._seen(window)
-        keys = self._slots[:, None] * (two * kv_heads) + np.arange(heads)[:, None] // (heads // kv_heads)
+        seen = self._seen(window).numpy()
+        keys = self._keys.numpy()[:, None] * (two * kv_heads) + np.arange(heads)[:, None] // (heads // kv_heads)
         bounds = np.append(0, seen.sum(-1).repeat(heads).cumsum())
         place = bounds[:-1].reshape(-1, heads, 1) + np.maximum(seen.cumsum(-1) - 1, 0)
         bias = np.where(seen[:, 0], np.float32(0), np.float32(-np.inf)).repeat(heads, 0)

@@ -1,7 +1,7 @@
 """A bridge's bare model: the plain transformers model, built empty and given the bridge's own tensors."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +10,17 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tl_window.engine.adapter import ModelAdapter
-from tl_window.engine.cpu.kernels import Kernel, SharedLinear
+from tl_window.engine.cpu.kernels import Kernel
+from tl_window.engine.cpu.linear import SharedLinear
 from tl_window.engine.cpu.mlp import MLP
 from tl_window.engine.experts import ExpertsForward, is_expert_stack
 from tl_window.engine.neurons import is_adapter, is_plain_linear, unwrapped
 from tl_window.engine.packed.attention import Scoring
+from tl_window.engine.packed.hooks import HookPlace
 from tl_window.engine.taps import NeuronModules
 
 ATTENTION = "tl_window"
+INNER_HOOKS = ("attn.hook_z", "hook_attn_out", "mlp.hook_post", "hook_mlp_out")
 
 
 def _attention(
@@ -109,6 +112,23 @@ class BareBridge:
         for layer, stand_in in enumerate(self._stand_ins):
             stack[layer] = stand_in
         self.head = self._take_head(adapter) if adapter.device.type == "cpu" else None
+        self.linears = [own for block in self._blocks for own in block.modules() if isinstance(own, SharedLinear)]
+        if self.head is not None:
+            self.linears.append(self.head)
+        self.hook_places = list(self._find_hook_places(adapter.model))
+
+    def _find_hook_places(self, bridge: Any) -> Iterator[HookPlace]:
+        """A bridge's component calls `hook_in` and `hook_out` around the module that it wraps."""
+        points = bridge.hook_dict
+        for layer, block in enumerate(bridge.blocks):
+            inner = {points.get(f"blocks.{layer}.{name}") for name in INNER_HOOKS} - {None}
+            yield HookPlace(block.hook_in, layer)
+            for component in block.modules():
+                for side in ("hook_in", "hook_out"):
+                    point = component._modules.get(side)
+                    if point in inner and unwrapped(component) in self._bare_of:
+                        yield HookPlace(point, layer, self._bare_of[unwrapped(component)], on_input=side == "hook_in")
+            yield HookPlace(block.hook_out, layer + 1)
 
     @torch.no_grad()
     def _take_head(self, adapter: ModelAdapter) -> SharedLinear | None:

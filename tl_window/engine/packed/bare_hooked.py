@@ -10,9 +10,11 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tl_window.engine.adapter import ModelAdapter
-from tl_window.engine.cpu.kernels import Kernel, SharedLinear
+from tl_window.engine.cpu.kernels import Kernel
+from tl_window.engine.cpu.linear import SharedLinear
 from tl_window.engine.cpu.mlp import MLP
 from tl_window.engine.packed.attention import Scoring
+from tl_window.engine.packed.hooks import HookPlace
 from tl_window.engine.taps import NeuronModules
 
 
@@ -80,6 +82,8 @@ class BareHooked:
         self.kernel = kernel
         self.neurons = [NeuronModules(down=block.mlp.down) for block in self._blocks]
         self._logits = SharedLinear(self._model.unembed.W_U.T, self._model.unembed.b_U, kernel)
+        self.linears = [own for block in self._blocks for own in block.modules() if isinstance(own, SharedLinear)]
+        self.hook_places: list[HookPlace] = []  # its blocks still hold the model's hook points, and would call them
         self.shared = {weight.data_ptr() for weight in self._model.parameters()}
 
     def embed(

@@ -8,89 +8,99 @@ A token whose state is already known at some block joins there, and that block s
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from tl_window.core.stats import Ints
 from tl_window.engine.rows import FOREVER, Edit, Row
 
+BLANK = -1  # fills a short row of tokens
+
 
 @dataclass
 class Nodes:
-    """The new nodes of one stage, each after those it attends to."""
+    """The new nodes of one stage, each after those it attends to. The new tokens are numbered row after row."""
 
     first: Ints  # for each node, the first new token that has it
     of_token: Ints  # for each new token, its node, or -1 if it joins at a later stage
-    row: Ints
-    position: Ints
+    token_row: Ints
+    token_position: Ints
     offset: int  # the cache slot of node 0
-    slots: Ints  # [row position]: where each token's keys and values are cached
+
+    @cached_property
+    def row(self) -> Ints:
+        return self.token_row[self.first]
+
+    @cached_property
+    def position(self) -> Ints:
+        return self.token_position[self.first]
 
 
 class Trie:
-    """Names the states of a batch as its rows grow."""
+    """Names the states of a batch as its rows grow, to at most `length` tokens."""
 
-    def __init__(self, rows: Sequence[Row], horizon: int) -> None:
+    def __init__(self, rows: Sequence[Row], length: int) -> None:
         self._entries = np.array([(len(row.prompt), row.entry_block) for row in rows])
         self.starts = sorted(
             {0, *self._entries[:, 1].tolist()} | {edit.site.first_block for row in rows for edit in row.edits}
         )
-        self.lengths = np.zeros(len(rows), np.int64)
-        longest = max(len(row.tokens) for row in rows) + horizon
-        self._slots = [np.zeros((len(rows), longest), np.int64) for _ in self.starts]
+        self._lengths = np.zeros(len(rows), np.int64)
         self._used = [0] * len(self.starts)
-        self._names = count(1)
-        kinds: dict[tuple[Edit, ...], int] = {(): 0}
-        self._phases = [list(_phases(row, kinds)) for row in rows]
-        self._tips = [(0, 0, FOREVER)] * len(rows)
+        self._kind, self._depth = _edits_by_position(rows, length)
+        self._clean_tips = np.zeros(len(rows), np.int64)  # each row's last state below its doses
+        self._dosed_tips = np.zeros(len(rows), np.int64)  # and above them
 
-    def extend(self, live: Sequence[int], tokens: Sequence[Sequence[int]]) -> Iterator[Nodes]:
-        """Add tokens to the rows numbered in `live`, and give each stage's new nodes."""
-        names: dict[tuple[int, int, int], int] = {}
+    def extend(self, live: Ints, tokens: Ints) -> Iterator[Nodes]:
+        """Add `tokens` `[live new]` to the rows numbered in `live`, and give each stage's new nodes."""
+        is_token = tokens != BLANK
+        counts = is_token.sum(1)
+        row = np.broadcast_to(live[:, None], tokens.shape)
+        position = np.where(is_token, self._lengths[row] + np.arange(tokens.shape[1]), 0)
+        clean = _name_prefixes(self._clean_tips[live], tokens)
+        dosed = _name_prefixes(
+            self._dosed_tips[live], tokens + (tokens.max() + 1) * self._kind[row, position] * is_token
+        )
 
-        def name(parent: int, token: int, edits: int) -> int:
-            key = parent, token, edits
-            if key not in names:
-                names[key] = next(self._names)
-            return names[key]
+        last = np.arange(len(live)), counts - 1
+        self._clean_tips[live], self._dosed_tips[live] = clean[last], dosed[last]
+        self._lengths[live] += counts
+        return self._stages(row[is_token], position[is_token], clean[is_token], dosed[is_token] + tokens.size)
 
-        table = []
-        for i, new in zip(live, tokens, strict=True):
-            clean, dosed, depth = self._tips[i]  # the state below the row's doses, above them, and the border
-            phases = self._phases[i]
-            for position, token in enumerate(new, int(self.lengths[i])):
-                if position >= phases[0][0]:
-                    phases.pop(0)
-                _, edits, block = phases[0]
-                clean = name(clean, token, 0)
-                dosed = name(dosed, token, edits)
-                depth = min(depth, block)
-                table.append((i, position, clean, dosed, depth))
-            self._tips[i] = clean, dosed, depth
-            self.lengths[i] += len(new)
-        return self._stages(*np.array(table, np.int64).T)
-
-    def _stages(self, row: Ints, position: Ints, clean: Ints, dosed: Ints, depth: Ints) -> Iterator[Nodes]:
+    def _stages(self, row: Ints, position: Ints, clean: Ints, dosed: Ints) -> Iterator[Nodes]:
         opening, entry = self._entries[row].T
+        depth = self._depth[row, position]
         for stage, start in enumerate(self.starts):
             due = np.flatnonzero((position < opening) | (entry <= start))
             states = np.where(depth <= start, dosed, clean)[due]
             _, first, inverse = np.unique(states, return_index=True, return_inverse=True)
             order = first.argsort()
-            first = due[first[order]]
             of_token = np.full(len(row), -1)
             of_token[due] = order.argsort()[inverse]
             offset = self._used[stage]
-            self._slots[stage][row, position] = offset + of_token
             self._used[stage] += len(first)
-            yield Nodes(first, of_token, row[first], position[first], offset, self._slots[stage])
+            yield Nodes(due[first[order]], of_token, row, position, offset)
 
 
-def _phases(row: Row, kinds: dict[tuple[Edit, ...], int]) -> Iterator[tuple[int, int, int]]:
-    """A row's stretches of unchanging edits: where each ends, which edits act, and their lowest block."""
-    spans = [row.span(edit) for edit in row.edits]
-    for end in sorted({FOREVER, *(edge for span in spans for edge in span)} - {0}):
-        acting = tuple(edit for edit, (start, stop) in zip(row.edits, spans, strict=True) if start < end <= stop)
-        lowest = min((edit.site.first_block for edit in acting), default=FOREVER)
-        yield end, kinds.setdefault(acting, len(kinds)), lowest
+def _name_prefixes(parents: Ints, keys: Ints) -> Ints:
+    """`[row new]`: numbers below `keys.size`, equal only where two rows have one parent and the same keys so far."""
+    table = np.column_stack([parents, keys])
+    order = np.lexsort(table.T[::-1])
+    has_parted = np.logical_or.accumulate(np.diff(table[order], axis=0) != 0, axis=1)[:, 1:]
+    names = np.zeros_like(keys)
+    names[order[1:]] = has_parted.cumsum(0)
+    return names * keys.shape[1] + np.arange(keys.shape[1])
+
+
+def _edits_by_position(rows: Sequence[Row], length: int) -> tuple[Ints, Ints]:
+    """`[row position]`: a number for the set of edits that act there, and the lowest block that any has changed yet."""
+    kinds: dict[tuple[Edit, ...], int] = {(): 0}
+    kind, lowest = np.zeros((len(rows), length), np.int64), np.full((len(rows), length), FOREVER)
+    for i, row in enumerate(rows):
+        spans = [row.span(edit) for edit in row.edits]
+        for begin, end in pairwise(sorted({max(edge, 0) for span in spans for edge in span})):
+            acting = tuple(edit for edit, (start, stop) in zip(row.edits, spans, strict=True) if start < end <= stop)
+            kind[i, begin:end] = kinds.setdefault(acting, len(kinds))
+            lowest[i, begin:end] = min((edit.site.first_block for edit in acting), default=FOREVER)
+    return kind, np.minimum.accumulate(lowest, axis=1)
