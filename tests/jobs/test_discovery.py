@@ -1,12 +1,17 @@
 """From a behaviour to its controllers."""
 
+import re
+import sys
+
 import pytest
 import tiny
 from checks import assert_same, counting
 from tiny import CONTROLLER, shouting
 
 import tl_window as tw
+from tl_window.jobs import screening
 from tl_window.measure.pilots import pilot
+from tl_window.ranking.shortlists import shortlist
 
 
 def begins_loud(**changes):
@@ -47,10 +52,18 @@ def test_a_repeated_call_runs_nothing_and_gives_the_same(planted, tmp_path):
     assert_same(first, tw.discover(planted, begins_loud()))
 
 
-def test_a_controller_is_shown_before_the_call_ends(planted, monkeypatch, capsys):
+@pytest.mark.parametrize("favourites", [4, 0])
+def test_a_controller_is_shown_once_and_a_favourite_before_any_probe(planted, monkeypatch, capsys, favourites):
+    def marked(*arguments):
+        print("probing", file=sys.stderr)
+        return shortlist(*arguments)
+
     monkeypatch.delenv("TQDM_DISABLE")
+    monkeypatch.setattr(screening, "FAVOURITES", favourites)
+    monkeypatch.setattr(screening, "shortlist", marked)
     tw.discover(planted, begins_loud())
-    assert "L0/F5 on +v shows the behaviour" in capsys.readouterr().err
+    told = re.findall(r"^probing$|L0/F5 on \+v shows", capsys.readouterr().err, re.MULTILINE)
+    assert told == (["L0/F5 on +v shows", "probing"] if favourites else ["probing", "L0/F5 on +v shows"])
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -60,9 +73,9 @@ def test_no_neuron_is_chosen_on_a_prompt_that_it_is_measured_on(planted, monkeyp
         behavior = behavior.but(contrast=([f"{prompt}!" for prompt in behavior.prompts], behavior.prompts))
     piloted_on = []
 
-    def noting_prompts(selection, *arguments):
+    def noting_prompts(selection, *arguments, **options):
         piloted_on.extend(selection.behavior.prompts)
-        return pilot(selection, *arguments)
+        return pilot(selection, *arguments, **options)
 
     monkeypatch.setattr("tl_window.jobs.discovery.pilot", noting_prompts)
     found = tw.discover(planted, behavior)

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -12,11 +13,10 @@ import pandas as pd
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
-from tl_window.core.prompts import Prompt
-from tl_window.core.settings import Json
-from tl_window.core.targets import both_signs
+from tl_window.core.targets import Branch, both_signs
 from tl_window.core.wording import worded
-from tl_window.jobs.verification import finished, verify
+from tl_window.jobs.screening import Screening
+from tl_window.jobs.verification import News, finished, verify
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.pilots import pilot
 from tl_window.measure.recording import recorded
@@ -24,16 +24,12 @@ from tl_window.measure.search import check_search_size
 from tl_window.measure.sweeps import undosed_table
 from tl_window.measure.verdicts import baseline_fault
 from tl_window.measure.window_tables import Windows
-from tl_window.model.features import Among, FeatureSet, candidates
+from tl_window.model.features import Among, candidates
 from tl_window.model.subject import Layers, Subject
 from tl_window.ranking.examples import ContrastReplies, contrast_replies, first_contrast_prompts
 from tl_window.ranking.pools import FEWEST_SELECTION_PROMPTS, measured_on, split_prompts
-from tl_window.ranking.probes import PROBE_VERSION, probe_dose
-from tl_window.ranking.screens import SCREEN_VERSION
-from tl_window.ranking.shortlists import clues_of, margins_on, shortlist
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
-from tl_window.storage.keys import digest
 
 # Every strong pilot gets its window. Fair ones fill up to the first count, and any that hit at all up to the second.
 FAIR_FINALISTS, ANY_FINALISTS = 8, 3
@@ -92,18 +88,30 @@ def discover(
             caution = _never_shown(replies)
             warnings.warn(caution, stacklevel=3)
             experiment = replace(experiment, settings=experiment.settings.with_details(caution=caution))
-        listed = _remembered_shortlist(experiment, features, replies, selection, effort)
-        pilots = pd.DataFrame(listed["best"])
-        branches = features.branches(pilots)
+        screening = Screening(experiment, features, replies, selection)
         onset = int(np.median([onset for onset in replies.onsets if onset])) if replies.is_shown else None
-        pilots = pilots.join(pilot(experiment.asking(selection), branches, listed["g"], onset), how="inner")
+        run_pilots = partial(pilot, experiment.asking(selection), g=screening.dose, onset=onset)
+        news = News()
 
-        finalists = _finalists(pilots, k, behavior.level)
-        found = verify(experiment, baseline, [branches[i] for i in finalists], controls)
+        # The probes take long, so a few favourites go first. Most of their replies are needed later anyway.
+        favourites = screening.favourites()
+        favourite = _strongest(favourites, run_pilots(favourites), behavior.level)
+        news.look_ahead(experiment, favourite)
+
+        listed = screening.shortlist(effort)
+        branches = features.branches(listed.best)
+        pilots = listed.best.join(run_pilots(branches), how="inner")
+        news.look_ahead(experiment, _strongest(branches, pilots, behavior.level))
+
+        ranked = [branches[i] for i in _finalists(pilots, behavior.level)]
+        finalists = _of_first_targets(ranked, k)
+        if not set(favourite) <= set(finalists):  # it may have been announced
+            finalists = _of_first_targets(list(dict.fromkeys([*favourite, *ranked])), k)
+        found = verify(experiment, baseline, finalists, controls, news)
         counts = {
             experiment.settings.candidates: len(features),
-            "shortlisted": listed["shortlisted"],
-            "probed": listed["probed"],
+            "shortlisted": listed.shortlisted,
+            "probed": listed.probed,
             "piloted": len(pilots),
             "hit": int((pilots.hits > 0).sum()),
             "searched": len(finalists),
@@ -121,29 +129,27 @@ def _never_shown(replies: ContrastReplies) -> str:
     )
 
 
-def _remembered_shortlist(
-    experiment: Experiment, features: FeatureSet, replies: ContrastReplies, selection: Sequence[Prompt], effort: float
-) -> Json:
-    """The shortlist and the probe's dose `g`. The store keeps them, so that a resumed run pilots the same branches."""
-    subject, behavior = experiment.subject, experiment.behavior
-    margins = margins_on(experiment, selection)
-
-    def compute() -> Json:
-        g = probe_dose(subject)
-        found = shortlist(features, clues_of(experiment, replies, margins), g, effort)
-        return found._asdict() | {"best": found.best.to_dict("list"), "g": g}
-
-    contrast = [subject.encode(side, system=behavior.system) for side in behavior.need_contrast()]
-    evidence = contrast, replies.onsets, behavior.horizon, [own.key for own in margins]
-    versions = SCREEN_VERSION, PROBE_VERSION, subject.criteria.seed
-    searched = features.details or [features.layers, len(features)]
-    key = digest("shortlist", versions, experiment.keys.hooks, evidence, searched, float(effort))
-    return experiment.store.remember(key, compute)
+def _best_first(pilots: pd.DataFrame) -> pd.DataFrame:
+    return pilots[pilots.rate > 0].sort_values(["rate", "hits"], ascending=False, kind="stable")
 
 
-def _finalists(pilots: pd.DataFrame, k: int, level: float) -> list[int]:
-    """The rows of the branches that get windows, best first, of at most `k` neurons."""
-    showing = pilots[pilots.rate > 0].sort_values(["rate", "hits"], ascending=False, kind="stable")
-    strong, fair = ((showing.rate >= bar).sum() for bar in ((1 + level) / 2, FAIR_SHARE * level))
-    best = showing.head(max(strong, min(fair, FAIR_FINALISTS), ANY_FINALISTS))
-    return best.index[best.target.isin(best.target.unique()[:k])].tolist()
+def _is_strong(pilots: pd.DataFrame, level: float) -> pd.Series:
+    return pilots.rate >= (1 + level) / 2
+
+
+def _strongest(branches: Sequence[Branch], pilots: pd.DataFrame, level: float) -> dict[Branch, float]:
+    """The branch with the best pilots and their dose, if they are strong."""
+    best = _best_first(pilots[_is_strong(pilots, level)]).head(1)
+    return {branches[i]: g for i, g in best.g.items()}
+
+
+def _finalists(pilots: pd.DataFrame, level: float) -> list[int]:
+    """The rows of the branches that deserve windows, best first."""
+    showing = _best_first(pilots)
+    strong, fair = _is_strong(showing, level).sum(), (showing.rate >= FAIR_SHARE * level).sum()
+    return showing.index[: max(strong, min(fair, FAIR_FINALISTS), ANY_FINALISTS)].tolist()
+
+
+def _of_first_targets(branches: Sequence[Branch], k: int) -> list[Branch]:
+    first = list(dict.fromkeys(branch.target for branch in branches))[:k]
+    return [branch for branch in branches if branch.target in first]

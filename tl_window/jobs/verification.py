@@ -1,6 +1,6 @@
 """How a job ends: its candidates' windows, their random controls, and the run's files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
@@ -8,23 +8,41 @@ from tl_window.core.progress import announce
 from tl_window.core.targets import Branch
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.requests import ScoredReply
-from tl_window.measure.search import search
+from tl_window.measure.search import looks_open_near, search
 from tl_window.measure.specificity import examined
 from tl_window.measure.window_tables import Windows, windows
 from tl_window.plot.reports import report
 from tl_window.plot.style import branch_name
 
 
+class News:
+    """Tells the user of each branch that shows the behaviour, once."""
+
+    def __init__(self) -> None:
+        self._told: set[Branch] = set()
+
+    def tell(self, branch: Branch) -> None:
+        if branch not in self._told:
+            self._told.add(branch)
+            announce(f"{branch_name(str(branch.target), branch.sign)} shows the behaviour in coherent replies")
+
+    def look_ahead(self, experiment: Experiment, doses: Mapping[Branch, float]) -> None:
+        """While there has been nothing to tell, try some branches on every prompt, each near one dose."""
+        for branch, g in doses.items():
+            if not self._told and looks_open_near(experiment, branch, g):
+                self.tell(branch)
+
+
 def verify(
-    experiment: Experiment, baseline: Sequence[ScoredReply], candidates: Sequence[Branch], n_controls: int
+    experiment: Experiment,
+    baseline: Sequence[ScoredReply],
+    candidates: Sequence[Branch],
+    n_controls: int,
+    news: News | None = None,
 ) -> Windows:
     """The candidates' windows, ranked, with `n_controls` matched neurons dosed for each open one."""
-
-    def tell(branch: Branch) -> None:
-        announce(f"{branch_name(str(branch.target), branch.sign)} shows the behaviour in coherent replies")
-
     targets = list(dict.fromkeys(branch.target for branch in candidates))
-    searched = search(experiment, baseline, candidates, when_open=tell)
+    searched = search(experiment, baseline, candidates, when_open=(news or News()).tell)
     found = windows(examined(experiment, searched, targets, n_controls)).ranked()
     table = found.to_frame()
     table["candidate"] = table.target.map({str(target): place for place, target in enumerate(targets, 1)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
+from statistics import fmean
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
@@ -90,6 +91,13 @@ def search(
             own.dosed.append((number, scored))
     dosed = [scored for own in searches.values() for _, scored in own.dosed]
     return assemble(experiment, baseline, dosed, about_targets)
+
+
+def looks_open_near(experiment: Experiment, branch: Branch, g: float) -> bool:
+    """Whether enough prompts are hit and coherent at the search's dose nearest to `g`. A search reuses the replies."""
+    size = min(DOSES[1:], key=lambda size: abs(size - abs(g)))
+    requests = experiment.on_every_prompt(experiment.dose(branch.target, branch.sign * size))
+    return fmean(experiment.controlled(requests, "looking ahead")) >= experiment.behavior.level
 
 
 def check_search_size(n_targets: int, behavior: Behavior, samples: int = 1) -> None:

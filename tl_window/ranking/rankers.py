@@ -27,7 +27,7 @@ from tl_window.ranking.pools import FEWEST_SELECTION_PROMPTS, POOL_SIZE, Pool, n
 from tl_window.ranking.probes import probe_dose
 from tl_window.ranking.scores import Scores, ranked
 from tl_window.ranking.screens import screen
-from tl_window.ranking.shortlists import clues_of, margins_on, shortlist
+from tl_window.ranking.shortlists import cheap_scores, clues_of, margins_on, shortlist
 from tl_window.ranking.slopes import disturbances, margin_slopes
 
 PROBE_DOSE = 0.4
@@ -123,7 +123,9 @@ def cascade_probe(subject: Subject, behavior: Behavior) -> Scores:
     note_selection(selection)
     experiment = Experiment.of(subject, behavior, "rank")
     clues = clues_of(experiment, contrast_replies(experiment), margins_on(experiment, selection))
-    best = shortlist(neurons_of(subject), clues, probe_dose(subject), effort=1).best.drop_duplicates("target")
+    neurons = neurons_of(subject)
+    listed = shortlist(neurons, clues, cheap_scores(neurons, clues), probe_dose(subject), effort=1)
+    best = listed.best.drop_duplicates("target")
     places = best["sign"] / np.arange(1, len(best) + 1)
     return _scores_of_some(subject, behavior, "1/place in the cascade", dict(zip(best.target, places, strict=True)))
 

@@ -61,8 +61,8 @@ def clues_of(experiment: Experiment, replies: ContrastReplies, margins: Sequence
     return Clues(contrast_rows(subject, behavior), examples, margins)
 
 
-def cheap_scores(features: FeatureSet, clues: Clues) -> dict[str, FeatureValues]:
-    """Signed scores of every feature, each standardised within its layer. No one of them finds every controller."""
+def cheap_scores(features: FeatureSet, clues: Clues) -> pd.DataFrame:
+    """Scores of every branch, each standardised within its layer. No one of them finds every controller."""
     scores = contrast_scores(features, clues.contrast)
     if clues.examples:
         glances = [example.glance() for example in clues.examples]
@@ -74,14 +74,14 @@ def cheap_scores(features: FeatureSet, clues: Clues) -> dict[str, FeatureValues]
         scores["first gradient"] = features.standardised(margin_slopes(features, clues.margins))
     # Flattened, so that the sum is led by features on which the scores agree, and not by one score's outliers.
     summed = [torch.asinh(values / 2) for name, values in scores.items() if not name.startswith("first")]
-    return scores | {"sum": torch.stack(summed).sum(0)}
+    return _by_branch(features, scores | {"sum": torch.stack(summed).sum(0)})
 
 
-def shortlist(features: FeatureSet, clues: Clues, g: float, effort: float) -> Shortlist:
-    """The branches to pilot. The shortlist grows with `effort`, and the later stages with its square root."""
+def shortlist(features: FeatureSet, clues: Clues, table: pd.DataFrame, g: float, effort: float) -> Shortlist:
+    """The branches to pilot, from a `table` of their cheap scores. The shortlist grows with `effort`, and the later
+    stages with its square root."""
     subject, later = features.subject, effort**0.5
 
-    table = _by_branch(features, cheap_scores(features, clues))
     cheap = list(table.columns.drop(["target", "sign"]))
     if SHORTLISTED * effort * len(cheap) < len(table):
         table = _tops(table, dict.fromkeys(cheap, SHORTLISTED * effort))
