@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import tl_window as tw
 
+# Subjects go to a GPU if there is one. The plain models that they are checked against stay on the CPU.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_HOOKED = version("transformer-lens").startswith("3.")
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
@@ -149,13 +151,13 @@ def plain(family):
     return model
 
 
-def bridge(model, words=None):
+def bridge(model, words=None, device=DEVICE):
     """A bridge over a copy of a transformers model."""
     from transformer_lens.model_bridge import TransformerBridge
 
-    own = copy.deepcopy(model)
+    own = copy.deepcopy(model).to(device)
     return TransformerBridge.boot_transformers(
-        "tiny", hf_model=own, tokenizer=words or tokenizer(), device="cpu", dtype=own.dtype
+        "tiny", hf_model=own, tokenizer=words or tokenizer(), device=device, dtype=own.dtype
     )
 
 
@@ -203,7 +205,7 @@ def hooked(model, folder, words=None):
     made.load_and_process_state_dict(
         state, fold_ln=False, center_writing_weights=False, center_unembed=False, fold_value_biases=False
     )
-    return made
+    return made.to(DEVICE)
 
 
 def blocks(model):

@@ -98,7 +98,7 @@ def test_a_hook_on_the_last_position_keeps_the_cache_and_never_meets_padding(lla
     assert margin == pytest.approx(sum(alone) / len(alone), abs=1e-4)
     with tiny.blocks(llama.plain)[1].register_forward_hook(lambda _, __, resid: at_last_token(resid)):
         for prompt, reply in zip(PROMPTS, replies, strict=True):
-            made = llama.plain.generate(subject.tokens([prompt]), max_new_tokens=4, do_sample=False)
+            made = llama.plain.generate(subject.tokens([prompt]).cpu(), max_new_tokens=4, do_sample=False)
             assert subject.model.tokenizer.decode(made[0, -4:]) == reply
 
 

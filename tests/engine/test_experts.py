@@ -68,7 +68,7 @@ def test_delta_a_counts_the_routing_weight(mixture):
     @torch.no_grad()
     def at_last_token(neuron, prompt):
         with tiny_experts.watching(plain, neuron) as seen:
-            plain(subjects[0].tokens(prompt))
+            plain(subjects[0].tokens(prompt).cpu())
         ((activation, weight),) = seen
         return float(activation[-1] * weight[-1])
 
@@ -92,7 +92,7 @@ def test_alpha_and_beta_equal_those_of_autograd_through_plain_transformers(mixtu
     for neuron in neurons:
         t, v = torch.zeros((), requires_grad=True), tiny_experts.write_of(plain, neuron)
         with tiny.blocks(eager)[neuron.layer].register_forward_hook(lambda _, __, x, t=t, v=v: x + t * v):
-            logits = torch.cat([eager(subjects[0].tokens(prompt)).logits[:, -1] for prompt in YES_OR_NO.prompts])
+            logits = torch.cat([eager(subjects[0].tokens(prompt).cpu()).logits[:, -1] for prompt in YES_OR_NO.prompts])
         (alpha,) = torch.autograd.grad((logits[:, yes] - logits[:, no]).mean(), t, create_graph=True)
         expected += [float(alpha.detach()), float(torch.autograd.grad(alpha, t)[0])]
     for subject in subjects:
@@ -191,7 +191,7 @@ def test_the_jobs_and_studies_take_experts(mixtral):
 def test_a_card_shows_an_experts_weighted_activation(mixtral):
     plain = tiny.plain("mixtral")
     with torch.no_grad(), tiny_experts.watching(plain, N) as seen:
-        plain(mixtral.tokens(PROMPTS[3]))
+        plain(mixtral.tokens(PROMPTS[3]).cpu())
     ((activation, weight),) = seen
     card = tw.describe(mixtral, N, PROMPTS[3:], horizon=0).to_frame()
     assert card.highest[0] == pytest.approx(float((activation * weight)[-card.tokens[0] :].max()), abs=1e-4)

@@ -45,7 +45,7 @@ def test_the_fast_route_is_taken_where_the_docs_say(case):
 
 def run_with_cache(subject, hooks):
     with subject.model.hooks(fwd_hooks=hooks), torch.no_grad():
-        return subject.model.run_with_cache(subject.tokens([PROMPTS[1]]))[1]
+        return subject.model.run_with_cache(subject.tokens([PROMPTS[1]]), device="cpu")[1]
 
 
 @pytest.mark.parametrize("neuron", [N, tw.Neuron(3, 0)], ids=str)

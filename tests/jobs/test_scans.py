@@ -146,7 +146,7 @@ def test_a_probe_scores_the_better_sign_where_its_two_doses_disagree(llama):
     scanned = tw.scan(subject, behavior, 0, probe=True, keep=1, controls=0, gate=lambda prompt, reply: True).tables[
         "scanned"
     ]
-    ids, answers = subject.tokens("Hi"), subject.model.tokenizer.convert_tokens_to_ids(["y", "n"])
+    ids, answers = subject.tokens("Hi").cpu(), subject.model.tokenizer.convert_tokens_to_ids(["y", "n"])
 
     def margin(neuron, g):
         push = g * subject.budget(neuron) * tiny.write_of(llama.plain, neuron)

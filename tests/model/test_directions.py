@@ -74,7 +74,7 @@ def test_alpha_and_beta_over_several_layers_count_the_terms_between_layers(llama
     t = torch.zeros((), requires_grad=True)
     (yes,), (no,) = map(llama.subject.engine.tokenizer.encode, "yn")
     with entering(llama.plain, {layer + 1: t * vector for layer, vector in BAND.vectors.items()}):
-        logits = torch.cat([llama.plain(llama.subject.tokens(prompt)).logits[:, -1] for prompt in MARGIN.prompts])
+        logits = torch.cat([llama.plain(llama.subject.tokens(prompt).cpu()).logits[:, -1] for prompt in MARGIN.prompts])
     (alpha,) = torch.autograd.grad((logits[:, yes] - logits[:, no]).mean(), t, create_graph=True)
     (row,) = tw.attribute(llama.subject, MARGIN, BAND).to_frame().itertuples()
     assert [row.alpha, row.beta] == pytest.approx([alpha.item(), torch.autograd.grad(alpha, t)[0].item()], rel=1e-3)

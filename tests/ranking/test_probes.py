@@ -89,7 +89,7 @@ def test_relp_is_the_gradient_of_the_model_with_its_blocks_held_linear(llama, fa
     model, push = with_relevance_rules(llama.plain), torch.zeros(32, requires_grad=True)
     tiny.blocks(model)[0].register_forward_hook(lambda _, __, resid: resid + push)
     answers = subject.model.tokenizer.convert_tokens_to_ids(["y", "n"])
-    yes, no = sum(model(subject.tokens([prompt])).logits[0, -1, answers] for prompt in PROMPTS) / len(PROMPTS)
+    yes, no = sum(model(subject.tokens([prompt]).cpu()).logits[0, -1, answers] for prompt in PROMPTS) / len(PROMPTS)
     writes = tiny.down_projection(model, 0).weight.detach().T
     expected = subject.norms[0] / writes.norm(dim=-1) * (writes @ torch.autograd.grad(yes - no, push)[0])
     found = tw.rankers.relp(subject, BEHAVIOR).values[0]

@@ -18,7 +18,7 @@ CONTRAST = tw.Behavior(PROMPTS, contrast=(PROMPTS[:2], PROMPTS[2:]), margin=tw.M
 @torch.no_grad()
 def activations(case, prompt, residual=False):
     """Layer 2's neurons, or its residual, from the last prompt token through ten more, by plain transformers."""
-    ids, seen = case.subject.tokens([prompt]), []
+    ids, seen = case.subject.tokens([prompt]).cpu(), []
     whole = case.plain.generate(ids, max_new_tokens=10, do_sample=False)
     module = tiny.blocks(case.plain)[2] if residual else tiny.down_projection(case.plain, 2)
     with module.register_forward_hook(lambda _, x, output: seen.append(output[0] if residual else x[0][0])):
@@ -133,7 +133,7 @@ def by_hand(llama):
 
     @torch.no_grad()
     def mean_residual(prompt, layer):
-        ids, seen = llama.subject.tokens([prompt]), []
+        ids, seen = llama.subject.tokens([prompt]).cpu(), []
         whole = llama.plain.generate(ids, max_new_tokens=10, do_sample=False)
         with tiny.blocks(llama.plain)[layer].register_forward_hook(lambda _, __, x: seen.append(x[0])):
             llama.plain(whole[:, :-1] if whole[0, -1] in (1, 3) else whole)
@@ -199,7 +199,7 @@ def test_the_screen_takes_several_saes_of_different_sizes_and_layers(llama):
     expected = {}
     for group in groups:
         with torch.no_grad():
-            states = [llama.plain(llama.subject.tokens([p]), output_hidden_states=True).hidden_states for p in PROMPTS]
+            states = [llama.plain(llama.subject.tokens([p]).cpu(), output_hidden_states=True).hidden_states for p in PROMPTS]
         a, b, c, d = ((group.decoder @ own[group.layer + 1][0, -1]).relu() for own in states)
         expected |= dict(zip(group.ids(), ((a + b - c - d) / 2).tolist(), strict=True))
     assert scores.to_frame().set_index("target").score.to_dict() == pytest.approx(expected, abs=1e-3)

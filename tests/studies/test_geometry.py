@@ -25,7 +25,7 @@ def test_the_readout_axis_is_the_mean_difference_and_a_write_along_it_is_on_axis
 
     @torch.no_grad()
     def mean_residual(prompt):
-        ids = subject.tokens([prompt])
+        ids = subject.tokens([prompt]).cpu()
         whole = llama.plain.generate(ids, max_new_tokens=10, do_sample=False)
         resid = llama.plain(
             whole[:, :-1] if whole[0, -1] in (1, 3) else whole, output_hidden_states=True

@@ -118,7 +118,7 @@ def test_the_steering_vector_is_plain_transformers_difference_of_means(llama):
 
     @torch.no_grad()
     def mean_at_last_token(prompts):
-        outputs = [llama.plain(subject.tokens(prompt), output_hidden_states=True) for prompt in prompts]
+        outputs = [llama.plain(subject.tokens(prompt).cpu(), output_hidden_states=True) for prompt in prompts]
         return torch.stack([output.hidden_states[2][0, -1] for output in outputs]).mean(0)
 
     behavior = tw.Behavior(["x"], contrast=contrast)
