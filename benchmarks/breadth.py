@@ -1,26 +1,41 @@
 """A small sweep against the peer, and cases that each vary one thing, through Python and through the command.
 
-Usage: python benchmarks/breadth.py [python] [command] [hooked]
+Usage: python benchmarks/breadth.py [notebook] [python] [command] [hooked]
 `hooked` needs TransformerLens 3.9. Run nothing else meanwhile.
 """
 
+import gc
+import inspect
 import json
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
-from common import GPT2, LARGE, SMALL, hooked_transformer, machine, ours, peer_sweep, plain_model, timed, versus
+from common import (
+    GPT2,
+    MIXTURE,
+    OLMO,
+    SMALL,
+    SMOLLM3,
+    hooked_transformer,
+    machine,
+    ours,
+    peer_sweep,
+    plain_model,
+    timed,
+    versus,
+)
 from transformers import AutoConfig
 
 import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
 from tl_window.model.calibration import GENERIC_PROMPTS
 
-UNEVEN = [f"{'I have a question. ' * (i % 7)}{QUESTIONS[i % 12]}{' Be brief.' * (i % 5)}" for i in range(120)]
-DOSES, BATCH = [-0.4, 0.2, 0.4], 96
+UNEVEN = [f"{'I have a question. ' * (i % 7)}{QUESTIONS[i % 12]}{' Be brief.' * (i % 5)}" for i in range(40)]
+BATCH = 96
 
 
 @dataclass
@@ -28,47 +43,71 @@ class Case:
     checkpoint: str = SMALL
     dtype: str = "float32"
     neurons: int = 1
+    doses: tuple[float, ...] = (-0.4, 0.2, 0.4)
     prompts: int = 4
     horizon: int = 16
     depth: float = 0.5
 
     def targets(self):
         layer = int(self.depth * AutoConfig.from_pretrained(self.checkpoint).num_hidden_layers)
-        return [tw.Neuron(layer, 100 + i) for i in range(self.neurons)]
+        return [tw.Neuron(layer, 100 + i, 3 if self.checkpoint == MIXTURE else None) for i in range(self.neurons)]
 
 
+THIRTEEN_DOSES = tuple(round(0.07 * step - 0.45, 2) for step in range(13))
 CASES = {
     "base": Case(),
-    "100 neurons": Case(neurons=100),
-    "120 prompts": Case(prompts=120),
-    "256 tokens": Case(horizon=256),
+    "128 tokens": Case(horizon=128),
+    "30 neurons": Case(neurons=30),
+    "40 prompts": Case(prompts=40),
     "early layer": Case(depth=0.05),
     "late layer": Case(depth=0.95),
     "bf16": Case(dtype="bfloat16"),
     "GPT-2": Case(GPT2),
-    "SmolLM2-1.7B": Case(LARGE),
+    "OLMo-2-1B": Case(OLMO),
+}
+IN_PYTHON_ONLY = {
+    "52 rows in bf16": Case(dtype="bfloat16", doses=THIRTEEN_DOSES),
+    "Granite-3.1-1B-A400M": Case(MIXTURE),
+    "SmolLM3-3B": Case(SMOLLM3),
+}
+HOOKS = {
+    "52 rows, a hook on the residual": ("blocks.0.hook_resid_pre", THIRTEEN_DOSES),
+    "52 rows, a hook on the neurons": ("blocks.10.mlp.hook_post", THIRTEEN_DOSES),
+    "52 rows, a hook on the values": ("blocks.10.attn.hook_v", THIRTEEN_DOSES),
+    "a hook on the values": ("blocks.10.attn.hook_v", Case.doses),
 }
 
 
-@lru_cache(1)
-def loaded(checkpoint, dtype):
-    return tw.calibrate(tw.load(checkpoint, dtype=dtype))
+def loaded(case):
+    return tw.calibrate(tw.load(case.checkpoint, dtype=case.dtype), GENERIC_PROMPTS[:2])
 
 
-def in_python(name, case, subject):
+def in_python(name, case, subject, ours=ours):
     peer, targets = partial(peer_sweep, plain_model(subject)), case.targets()
-    for warm_up in (ours, partial(peer, size=BATCH)):
-        warm_up(subject, targets[:1], [0.1], UNEVEN[:1], 2)
-    versus(name, subject, peer, targets, DOSES, UNEVEN[: case.prompts], case.horizon, size=BATCH)
+    peer(subject, targets[:1], [0.1], ["Hi"], 2, BATCH)  # calibration has warmed up our side
+    versus(name, subject, peer, targets, case.doses, UNEVEN[: case.prompts], case.horizon, size=BATCH, ours=ours)
+
+
+def under_a_new_hook(point, subject, *work):
+    """As in a notebook's cell, so that each call pays for the checks of its hook."""
+    with subject.model.hooks(fwd_hooks=[(point, lambda values, hook: values * 1)]):
+        return ours(subject, *work)
+
+
+def notebook():
+    subject = loaded(Case())
+    for name, (point, doses) in HOOKS.items():
+        in_python(name, Case(doses=doses), subject, partial(under_a_new_hook, point))
+    again = inspect.unwrap(ours)
+    for name, case in (("prompts seen before", Case()), ("prompts seen before, 128 tokens", Case(horizon=128))):
+        again(subject, [tw.Neuron(3, 3)], [0.1], UNEVEN[: case.prompts], case.horizon)
+        in_python(name, case, subject, again)
 
 
 def python():
-    subject = loaded(SMALL, "float32")
-    with subject.model.hooks(fwd_hooks=[("blocks.0.hook_resid_pre", lambda resid, hook: resid)]):
-        in_python("a user's hook attached", Case(), subject)
-    for name, case in CASES.items():
-        in_python(name, case, loaded(case.checkpoint, case.dtype))
-    loaded.cache_clear()
+    for name, case in (CASES | IN_PYTHON_ONLY).items():
+        gc.collect()  # the last model
+        in_python(name, case, loaded(case))
 
 
 def hooked():
@@ -83,13 +122,13 @@ def command():
             behavior, job = Path(folder, "behavior.toml"), Path(folder, "job.json")
             behavior.write_text(f"prompts = {json.dumps(prompts)}\nhorizon = {case.horizon}\n")
             where = {"layer": targets[0].layer, "neurons": [target.index for target in targets]}
-            work = {"doses": DOSES, "prompts": prompts, "horizon": case.horizon, "size": BATCH}
+            work = {"doses": case.doses, "prompts": prompts, "horizon": case.horizon, "size": BATCH}
             model = {"checkpoint": case.checkpoint, "dtype": case.dtype, "generic": GENERIC_PROMPTS}
             job.write_text(json.dumps(model | where | work))
             options = [f"--model={case.checkpoint}", f"--dtype={case.dtype}", f"--behavior={behavior}", "--device=cpu"]
-            sweep = ["-m", "tl_window", "sweep", *map(str, targets), *options, *(f"--g={g}" for g in DOSES)]
+            sweep = ["-m", "tl_window", "sweep", *map(str, targets), *options, *(f"--g={g}" for g in case.doses)]
             sides, runs = (sweep, [Path(__file__).with_name("peer.py"), job]), []
-            while len(runs) < 3 and sum(map(sum, runs)) < 45:
+            while len(runs) < 3 and sum(map(sum, runs)) < 25:
                 run = partial(timed, subprocess.run, check=True, capture_output=True)
                 runs.append([run([sys.executable, *side])[0] for side in sides])
         mine, theirs = map(min, zip(*runs, strict=True))
@@ -98,5 +137,5 @@ def command():
 
 if __name__ == "__main__":
     print(machine())
-    for section in sys.argv[1:] or ["python", "command"]:
+    for section in sys.argv[1:] or ["notebook", "python", "command"]:
         globals()[section]()

@@ -4,14 +4,18 @@ import argparse
 import platform
 import time
 from importlib.metadata import version
+from unittest.mock import patch
 
 import torch
 from peer import generate
 
 import tl_window as tw
+from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.cpu import undosed
 
-SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 GPT2 = "openai-community/gpt2"
+OLMO, SMOLLM3 = "allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -41,12 +45,23 @@ def from_command_line(description, model, behaviors):
 
 
 def plain_model(subject):
-    """The subject's checkpoint as a plain transformers model."""
+    """The subject's checkpoint as a plain transformers model. Where it can, it shares the subject's weights."""
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(subject.model.tokenizer.name_or_path, dtype=subject.engine.dtype).to(
+    model = AutoModelForCausalLM.from_pretrained(subject.model.tokenizer.name_or_path)
+    own = dict(ModelAdapter(subject.model).named_weights())
+    if all(name in own for name, _ in model.named_parameters()):
+        for name, weight in model.named_parameters():
+            weight.data = own[name].data
+        return model.to(subject.engine.device)
+    return AutoModelForCausalLM.from_pretrained(model.name_or_path, dtype=subject.engine.dtype).to(
         subject.engine.device
     )
+
+
+def first_calls():
+    """Inside, no undosed reply is kept for a later call, so a job that is timed again gains nothing from the last."""
+    return patch.object(undosed, "MOST_TOKENS", 0)
 
 
 def batches(subject, targets, doses, prompts, size):
@@ -111,11 +126,12 @@ def hooked_transformer(name):
     return HookedTransformer.from_pretrained_no_processing(name)
 
 
+@first_calls()
 def ours(subject, targets, doses, prompts, horizon):
     return list(tw.sweep(subject, targets, tw.Behavior(prompts, horizon=horizon), doses, gate="paper").to_frame().reply)
 
 
-def versus(name, subject, peer, *work, size):
+def versus(name, subject, peer, *work, size, ours=ours):
     """Time a sweep on both sides, print a line, and give both times. A short one is repeated; the median counts."""
     runs = []
     while len(runs) < 5 and sum(mine[0] + theirs[0] for mine, theirs in runs) < 12:

@@ -8,9 +8,25 @@ import threading
 
 import psutil
 from common import SMALL, machine, timed
+from inputs import made_up_sweep
 
 import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
+
+
+def growth(call):
+    """Seconds taken, and by how many MB the process grew at most."""
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.02):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    seconds, _ = timed(call)
+    done.set()
+    return f"{seconds:.1f} s, grew {(max(sizes) - sizes[0]) / 1e6:.0f}"
 
 
 def measure(call, megabytes, neurons, prompts, filler=0, horizon=16):
@@ -22,20 +38,13 @@ def measure(call, megabytes, neurons, prompts, filler=0, horizon=16):
         "sweep": lambda: tw.sweep(subject, targets, behavior, [0.3]),
         "attribute": lambda: tw.attribute(subject, behavior, targets),
     }
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
+    about = f"{neurons} neurons, {prompts} prompts of {subject.tokens(texts).shape[1]} tokens, horizon {horizon}"
+    print(f"{call}, {about}: {growth(jobs[call])} of {megabytes} MB", flush=True)
 
-    def watch():
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
 
-    threading.Thread(target=watch, daemon=True).start()
-    seconds, _ = timed(jobs[call])
-    done.set()
-    about = (
-        f"{call}, {neurons} neurons, {prompts} prompts of {subject.tokens(texts).shape[1]} tokens, horizon {horizon}"
-    )
-    print(f"{about}: {seconds:.1f} s, grew {(max(sizes) - sizes[0]) / 1e6:.0f} of {megabytes} MB", flush=True)
+def measure_windows(prompts):
+    sweep = made_up_sweep(1, prompts)
+    print(f"windows, {prompts} prompts, {len(sweep)} replies: {growth(lambda: tw.windows(sweep))} MB", flush=True)
 
 
 CASES = [
@@ -50,7 +59,7 @@ CASES = [
 
 if __name__ == "__main__":
     print(machine())
-    for case in CASES:
-        worker = multiprocessing.get_context("spawn").Process(target=measure, args=case)
+    for target, args in [(measure_windows, [100_000]), *((measure, case) for case in CASES)]:
+        worker = multiprocessing.get_context("spawn").Process(target=target, args=args)
         worker.start()
         worker.join()

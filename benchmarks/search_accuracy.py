@@ -26,8 +26,12 @@ CASES = [
     (SMALL, "language:zh", [], 4, 12),
     (SMALL, "json", [], 4, 5),
     (MEDIUM, "sort_direction", [], 3, 1),
+    (MEDIUM, "language:zh", ["L10/F344", "L11/F1396"], 0, 0),
+    (MEDIUM, "numbered_list", ["L19/F2074", "L21/F2243", "L21/F548"], 0, 0),
+    (MEDIUM, "operator", ["L6/F1268"], 0, 0),
+    (SMALL, "language:zh", ["L9/F448"], 0, 3),
 ]
-UNSEEN = 2  # the last cases, whose ladders were run after the search's settings were fixed
+UNSEEN = 6  # the last cases, whose ladders were run after the search's settings were fixed
 
 
 def gives_product(prompt, reply):

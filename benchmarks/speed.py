@@ -28,7 +28,7 @@ from peer import blocks_of
 import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
 from tl_window.engine.cpu.head import Head
-from tl_window.engine.cpu.kernels import SharedLinear
+from tl_window.engine.cpu.linear import SharedLinear
 from tl_window.model.features import neurons_of
 from tl_window.ranking.contrasts import activation_gaps, contrast_rows
 

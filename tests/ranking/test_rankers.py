@@ -199,7 +199,9 @@ def test_the_screen_takes_several_saes_of_different_sizes_and_layers(llama):
     expected = {}
     for group in groups:
         with torch.no_grad():
-            states = [llama.plain(llama.subject.tokens([p]).cpu(), output_hidden_states=True).hidden_states for p in PROMPTS]
+            states = [
+                llama.plain(llama.subject.tokens([p]).cpu(), output_hidden_states=True).hidden_states for p in PROMPTS
+            ]
         a, b, c, d = ((group.decoder @ own[group.layer + 1][0, -1]).relu() for own in states)
         expected |= dict(zip(group.ids(), ((a + b - c - d) / 2).tolist(), strict=True))
     assert scores.to_frame().set_index("target").score.to_dict() == pytest.approx(expected, abs=1e-3)

@@ -15,8 +15,10 @@ from tl_window.engine.cpu.kernels import Kernel
 from tl_window.engine.cpu.undosed import UndosedReplies
 from tl_window.engine.digests import digest_of
 from tl_window.engine.own_hooks import OwnHooksBatch
-from tl_window.engine.packed.batch import BareModel, FastBatch
+from tl_window.engine.packed.batch import FastBatch
 from tl_window.engine.packed.hooks import HookPlace
+from tl_window.engine.packed.lockstep import Recorder
+from tl_window.engine.packed.passes import BareModel
 from tl_window.engine.readout import Batch, states_at_once
 from tl_window.engine.rows import Row
 from tl_window.engine.stepping import SteppedBatch
@@ -54,6 +56,7 @@ class FastRoute:
     device: torch.device
     switch: int
     compact: CompactWeights
+    recorder: Recorder | None
     hooks: Sequence[HookPlace] = ()
     undosed: UndosedReplies = field(default_factory=UndosedReplies)
     is_fast = True
@@ -71,7 +74,7 @@ class FastRoute:
         return len(row.tokens) > self.switch
 
     def open(self, rows: Sequence[Row], horizon: int) -> Batch:
-        return FastBatch(self.bare, rows, horizon, self.device, self.hooks)
+        return FastBatch(self.bare, rows, horizon, self.device, self.hooks, self.recorder)
 
     def digests(self, model: nn.Module) -> tuple[str, ...]:
         """Of all the model's tensors, while the compact weights are in use."""

@@ -48,9 +48,30 @@ class AttentionLayout:
     """Some nodes laid out for attention. A segment is a run of one row's nodes, which see the same history.
 
     `slots` says where each token's keys and values are cached. All that grows with the history is made on its device.
+    Segments of more than one query need to be told the node of each of their `queries`, and the way `back`.
     """
 
-    def __init__(self, row: Ints, position: Ints, slots: Int[Tensor, "row position"]) -> None:
+    def __init__(
+        self,
+        row: Int[Tensor, "segment"],
+        position: Int[Tensor, "segment query"],
+        slots: Int[Tensor, "row key"],
+        queries: Int[Tensor, "segment_query"] | None = None,
+        back: Int[Tensor, "node"] | None = None,
+    ) -> None:
+        self._position = position
+        self._width = position.shape[1]
+        self._queries = queries
+        self._back = back
+        self._history = torch.arange(slots.shape[1], device=slots.device)
+        # Past a segment's end, repeat its last key: a masked NaN from another row would still spread.
+        self._keys = slots[row[:, None], self._history.minimum(position[:, -1:])]
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._links: dict[tuple[int | None, int, torch.Size], _Links] = {}
+
+    @classmethod
+    def of_runs(cls, row: Ints, position: Ints, slots: Int[Tensor, "row position"]) -> "AttentionLayout":
+        """For nodes that come row after row."""
         number = np.arange(len(row))
         starts = np.flatnonzero(np.diff(row, prepend=-1))
         runs = np.diff(starts, append=len(row))
@@ -61,16 +82,9 @@ class AttentionLayout:
         queries = np.minimum(firsts[:, None] + np.arange(width), lasts[:, None])
         back = ((column == 0).cumsum() - 1) * width + column
 
-        self._width = width
-        self._queries, self._back, self._position, segment_row = (
-            sent_to(slots.device, torch.from_numpy(array))
-            for array in (queries.ravel(), back, position[queries], row[firsts, None])
-        )
-        self._history = torch.arange(position.max() + 1, device=slots.device)
-        # Past a segment's end, repeat its last key: a masked NaN from another row would still spread.
-        self._keys = slots[segment_row, self._history.minimum(self._position[:, -1:])]
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
-        self._links: dict[tuple[int | None, int, torch.Size], _Links] = {}
+        arrays = [row[firsts], position[queries], *([queries.ravel(), back] if width > 1 else [])]
+        segment_row, segment_position, *order = (sent_to(slots.device, torch.from_numpy(array)) for array in arrays)
+        return cls(segment_row, segment_position, slots[:, : position.max() + 1], *order)
 
     def attend(
         self, q: Float[Tensor, "node head d_head"], kv_cache: Float[Tensor, "slot 2 kv_head d_head"], scoring: Scoring
@@ -92,7 +106,7 @@ class AttentionLayout:
         if (window, group) not in self._masks:
             seen = self._seen(window)
             self._masks[window, group] = repeat(seen, "segment query key -> segment 1 (query g) key", g=group)
-        laid = q if self._width == 1 else q.index_select(0, self._queries)
+        laid = q if self._queries is None else q.index_select(0, self._queries)
         laid = rearrange(laid, "(segment query) (kv g) d -> segment kv (query g) d", g=group, query=self._width)
         segment_bytes = self._keys.shape[1] * kv_cache.stride(0) * kv_cache.element_size()
         most = max(1, GATHER_BYTES.get(q.device.type, 2**28) // segment_bytes)
@@ -106,7 +120,7 @@ class AttentionLayout:
             k, v = rearrange(history, "(segment key) two kv d -> two segment kv key d", segment=len(slots))
             outputs.append(_attention(queries, k, v, mask, scoring.scale, scoring.softcap, sinks))
         z = rearrange(torch.cat(outputs), "segment kv (query g) d -> (segment query) (kv g) d", g=group)
-        return z if self._width == 1 else z.index_select(0, self._back)
+        return z if self._back is None else z.index_select(0, self._back)
 
     def _in_place(self, q: Tensor, kv_cache: Tensor, scoring: Scoring) -> Float[Tensor, "node head d_head"]:
         """The scores are some entries of one product with the whole cache, and the output is a weighted lookup."""

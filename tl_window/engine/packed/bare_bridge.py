@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from einops import rearrange
@@ -13,6 +13,7 @@ from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.cpu.kernels import Kernel
 from tl_window.engine.cpu.linear import SharedLinear
 from tl_window.engine.cpu.mlp import MLP
+from tl_window.engine.cuda.norms import FusedNorm
 from tl_window.engine.experts import ExpertsForward, is_expert_stack
 from tl_window.engine.neurons import is_adapter, is_plain_linear, unwrapped
 from tl_window.engine.packed.attention import Scoring
@@ -67,12 +68,13 @@ class _StandIn(nn.Module):
         return call
 
 
-def _is_llama_mlp(module: nn.Module) -> bool:
-    """Most families copy Llama's MLP word for word. One that only resembles it keeps its own code."""
-    from transformers.models.llama.modeling_llama import LlamaMLP
+def _is_as_in_llama(module: nn.Module, part: Literal["MLP", "RMSNorm"]) -> bool:
+    """Most families copy Llama's code word for word. A module that only resembles it keeps its own."""
+    from transformers.models.llama import modeling_llama
 
-    own, llama = (getattr(kind.forward, "__code__", None) for kind in (type(module), LlamaMLP))
-    return all(getattr(own, part, None) == getattr(llama, part) for part in ("co_code", "co_names", "co_consts"))
+    kinds = type(module), getattr(modeling_llama, f"Llama{part}")
+    own, llama = (getattr(kind.forward, "__code__", None) for kind in kinds)
+    return all(getattr(own, name, None) == getattr(llama, name) for name in ("co_code", "co_names", "co_consts"))
 
 
 class BareBridge:
@@ -157,8 +159,10 @@ class BareBridge:
             store.update({name: getattr(source, name).detach() for name, old in store.items() if old is not None})
         for name, child in bare._modules.items():
             bare._modules[name] = self._adopt(child, getattr(source, name))
-        if _is_llama_mlp(bare):
+        if _is_as_in_llama(bare, "MLP"):
             bare = MLP(bare.act_fn, bare.gate_proj, bare.up_proj, bare.down_proj)
+        if _is_as_in_llama(bare, "RMSNorm") and bare.weight.is_cuda:
+            bare = FusedNorm(bare, bare.weight, bare.variance_epsilon)
         if is_expert_stack(bare) and bare.down_proj.is_cpu:  # a GPU does better with transformers' grouped product
             bare.forward = ExpertsForward(bare, self.kernel)
         self.shared |= {weight.data_ptr() for weight in source.parameters(recurse=False)}

@@ -72,4 +72,5 @@ class PaddedView:
         return self._in_own_shape(point, output)
 
     def _in_own_shape(self, point: nn.Module, values: Tensor) -> Tensor:
-        return self.through(point, values.flatten(0, -2)).view(*values.shape[:-2], -1, values.shape[-1])
+        real = values.flatten(0, -2)[: len(self._cell_of_node)]  # blank tokens may follow
+        return self.through(point, real).view(*values.shape[:-2], -1, values.shape[-1])

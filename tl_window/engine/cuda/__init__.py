@@ -1,0 +1,1 @@
+"""Shortcuts for a CUDA GPU."""
