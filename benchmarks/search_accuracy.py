@@ -1,9 +1,11 @@
-"""Does `tw.find_windows` find what the full ladder finds? Usage: python benchmarks/search_accuracy.py FOLDER
+"""Does `tw.find_windows` find what the full ladder finds?
 
-The ladders take half an hour on two cores. They are kept in FOLDER, and a second run reads them back.
+Usage: python benchmarks/search_accuracy.py FOLDER [--all]
+The ladders are kept in FOLDER, and a second run reads them back. `--all` adds those that the search's settings were
+chosen on, which take half an hour on two cores.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from common import MEDIUM, SMALL
 import tl_window as tw
 
 # Per case: the known controllers, then how many neurons to take from the screen and at random.
-CASES = [
+TUNED_ON = [
     (MEDIUM, "operator", ["L21/F2122", "L23/F2043", "L24/F2157"], 1, 0),
     (MEDIUM, "operator", ["L23/F2509", "L0/F1827"], 0, 0),
     (MEDIUM, "language:zh", ["L23/F2501"], 0, 0),
@@ -24,6 +26,8 @@ CASES = [
     (MEDIUM, "numbered_list", ["L15/F2085", "L23/F367"], 0, 0),
     (MEDIUM, "operator", ["L21/F1327"], 0, 0),
     (SMALL, "language:zh", [], 4, 12),
+]
+UNSEEN = [
     (SMALL, "json", [], 4, 5),
     (MEDIUM, "sort_direction", [], 3, 1),
     (MEDIUM, "language:zh", ["L10/F344", "L11/F1396"], 0, 0),
@@ -31,29 +35,28 @@ CASES = [
     (MEDIUM, "operator", ["L6/F1268"], 0, 0),
     (SMALL, "language:zh", ["L9/F448"], 0, 3),
 ]
-UNSEEN = 6  # the last cases, whose ladders were run after the search's settings were fixed
 
 
 def gives_product(prompt, reply):
     return bool(tw.behaviors.operator().detect(prompt, reply))
 
 
-def cases():
-    subjects, rng = {}, np.random.default_rng(0)
-    for number, (name, behavior_name, known, screened, drawn) in enumerate(CASES):
+def cases(chosen):
+    subjects = {}
+    for number, (name, behavior_name, known, screened, drawn) in enumerate(chosen):
         if name not in subjects:
             subjects = {name: tw.calibrate(tw.load(name))}
         subject, behavior = subjects[name], tw.behaviors.named(behavior_name)
         if (name, behavior_name) == (SMALL, "operator"):  # it declines most sums, which would be "unreadable"
             behavior = behavior.but(detect=gives_product)
         top = tw.screen(subject, behavior, layers=range(8, subject.n_layers - 1)).top(screened) if screened else []
-        others = [f"L{rng.integers(subject.n_layers)}/F{rng.integers(1536)}" for _ in range(drawn)]
+        others = subject.random_neurons(drawn, seed=number) if drawn else []
         yield (f"case-{number}", subject, behavior, [*known, *top, *others])
 
 
-def main(folder):
+def main(folder, chosen):
     tables, searched, swept = [], 0, 0
-    for label, subject, behavior, neurons in cases():
+    for label, subject, behavior, neurons in cases(chosen):
         ladder = tw.sweep(subject, neurons, behavior, out=folder / label)
         found = tw.find_windows(subject, neurons, behavior)
         searched, swept = searched + len(found.sweep), swept + len(ladder)
@@ -61,8 +64,7 @@ def main(folder):
             tw.windows(ladder).to_frame().merge(found.to_frame(), on=["target", "sign"], suffixes=("", "_found"))
         )
     print(f"the search ran {searched:,} of {swept:,} replies")
-    for part in (tables, tables[-UNSEEN:]):
-        compare(pd.concat(part))
+    compare(pd.concat(tables))
 
 
 def compare(both):
@@ -79,4 +81,8 @@ def compare(both):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--all", action="store_true")
+    options = parser.parse_args()
+    main(options.folder, UNSEEN + TUNED_ON if options.all else UNSEEN)
