@@ -71,10 +71,9 @@ IN_PYTHON_ONLY = {
     "SmolLM3-3B": Case(SMOLLM3),
 }
 HOOKS = {
-    "52 rows, a hook on the residual": ("blocks.0.hook_resid_pre", THIRTEEN_DOSES),
-    "52 rows, a hook on the neurons": ("blocks.10.mlp.hook_post", THIRTEEN_DOSES),
-    "52 rows, a hook on the values": ("blocks.10.attn.hook_v", THIRTEEN_DOSES),
-    "a hook on the values": ("blocks.10.attn.hook_v", Case.doses),
+    "the residual": "blocks.0.hook_resid_pre",
+    "the neurons": "blocks.10.mlp.hook_post",
+    "the pattern": "blocks.10.attn.hook_pattern",  # only the model's own forward pass has it
 }
 
 
@@ -88,16 +87,23 @@ def in_python(name, case, subject, ours=ours):
     versus(name, subject, peer, targets, case.doses, UNEVEN[: case.prompts], case.horizon, size=BATCH, ours=ours)
 
 
+def hook_on(point, subject):
+    return subject.model.hooks(fwd_hooks=[(point, lambda values, hook: values * 1)])
+
+
 def under_a_new_hook(point, subject, *work):
-    """As in a notebook's cell, so that each call pays for the checks of its hook."""
-    with subject.model.hooks(fwd_hooks=[(point, lambda values, hook: values * 1)]):
+    """The first call under a hook also pays for its checks."""
+    with hook_on(point, subject):
         return ours(subject, *work)
 
 
 def notebook():
-    subject = loaded(Case())
-    for name, (point, doses) in HOOKS.items():
-        in_python(name, Case(doses=doses), subject, partial(under_a_new_hook, point))
+    subject, case = loaded(Case()), Case(doses=THIRTEEN_DOSES)
+    for name, point in HOOKS.items():
+        in_python(f"52 rows, a new hook on {name}", case, subject, partial(under_a_new_hook, point))
+        with hook_on(point, subject):
+            tw.generate(subject, UNEVEN[: case.prompts], horizon=case.horizon)
+            in_python("  and a later call", case, subject)
     again = inspect.unwrap(ours)
     for name, case in (("prompts seen before", Case()), ("prompts seen before, 128 tokens", Case(horizon=128))):
         again(subject, [tw.Neuron(3, 3)], [0.1], UNEVEN[: case.prompts], case.horizon)

@@ -8,7 +8,15 @@ from tiny import PROMPTS
 import tl_window as tw
 
 DOSES = [tw.Dose("L0/F7", 0.5), tw.Pin("L1/F3", 4.0)]
-POINTS = ["hook_resid_pre", "attn.hook_z", "hook_attn_out", "mlp.hook_post", "hook_mlp_out", "hook_resid_post"]
+POINTS = [
+    "hook_resid_pre",
+    "attn.hook_v",
+    "attn.hook_z",
+    "hook_attn_out",
+    "mlp.hook_post",
+    "hook_mlp_out",
+    "hook_resid_post",
+]
 
 
 def bent(values, hook):
@@ -82,6 +90,6 @@ def test_a_hook_on_the_prompt_alone_acts_as_under_generate(llama, slow):
 
 
 def test_a_hook_at_another_point_takes_the_models_own_pass(llama):
-    with llama.subject.model.hooks(fwd_hooks=[("blocks.1.attn.hook_v", bent)]):
+    with llama.subject.model.hooks(fwd_hooks=[("blocks.1.attn.hook_pattern", bent)]):
         assert llama.subject.route.startswith("own hooks, because the fast route does not fit this model: it has hooks")
     assert llama.subject.route == "fast"

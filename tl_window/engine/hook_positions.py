@@ -1,5 +1,6 @@
 """Whether the user's hooks index positions or rows, and so would act on the wrong tokens of a padded batch."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from tl_window.engine.readout import relative_gap
 from tl_window.engine.rows import Row
 
 CHECKED_READS = 24
+PADDING = 3  # tokens
 TOLERANCE = 1e-4
 
 
@@ -28,27 +30,29 @@ class Counting(NamedTuple):
 
 @torch.no_grad()
 def how_hooks_count(adapter: ModelAdapter, text: Tokens, length: int) -> Counting:
-    """Run a row of `length` tokens alone, then padded on each side, and then on each side of another."""
-    tokens = (text * length)[: min(length, adapter.sizes.context - 3)]
+    """Run a row of `length` tokens alone and in company. If they differ, try each kind of company in turn."""
+    tokens = (text * length)[: min(length, adapter.sizes.context - 2 * PADDING)]
     reads = tuple(range(len(tokens) - 1, -1, -max(len(tokens) // CHECKED_READS, 1)))
-    row = Row(tokens[:1], opening=tokens[1:], reads=reads)
-    longer, as_long = Row(tokens + text[:3]), Row(tokens)
+    row, longer, longest = (
+        Row(tokens[:1], opening=tokens[1:] + text[:more], reads=reads) for more in (0, PADDING, 2 * PADDING)
+    )
 
-    def logits(rows: list[Row], horizon: int) -> Float[Tensor, "read vocab"]:
-        first = rows.index(row)  # the others have one read each
-        return OwnHooksBatch(adapter, rows, horizon, "torch", cache=False).prefill({}).logits()[first:][: len(reads)]
+    def logits(rows: list[Row], horizon: int) -> Sequence[Float[Tensor, "read vocab"]]:
+        return OwnHooksBatch(adapter, rows, horizon, "torch", cache=False).prefill({}).logits().split(len(reads))
 
     try:
         with widened(adapter.dtype):
-            alone = logits([row], horizon=0)
+            (alone,) = logits([row], horizon=0)
 
-            def differs(rows: list[Row], horizon: int = 0) -> bool:
-                return relative_gap(logits(rows, horizon), alone) > TOLERANCE
+            def differing(rows: list[Row], horizon: int = 0) -> list[bool]:
+                return [relative_gap(own, alone) > TOLERANCE for own in logits(rows, horizon)]
 
+            if not any(differing([longer, longest], horizon=1)):  # padded before, continued after, and in each place
+                return Counting(from_start=False, from_end=False, by_row=False)
             return Counting(
-                from_start=differs([row, longer], horizon=1),
-                from_end=differs([row, longer]),
-                by_row=differs([row, as_long]) or differs([as_long, row]),
+                from_start=differing([row, longer], horizon=1)[0],
+                from_end=differing([row, longer])[0],
+                by_row=any(differing([row, row])),
             )
     except Exception:  # a hook that fits only texts of some lengths; any other fault will show again in the real pass
         return Counting(from_start=True, from_end=True, by_row=False)

@@ -74,8 +74,9 @@ class Router:
         return self._own_hooks("its hooks tell rows apart")
 
     def _how_hooks_count(self, hooks: list[int], length: int) -> Counting:
-        if self._counted is None or self._counted[0] != hooks or self._counted[1] < length:
-            checked = max(SHORTEST_HOOK_CHECK, length + length // 2)  # so that a longer call seldom checks again
+        checked = self._counted[1] if self._counted and self._counted[0] == hooks else 0
+        if self._counted is None or checked < max(length, 1):
+            checked = max(SHORTEST_HOOK_CHECK, length, checked + checked // 2)  # so that longer calls seldom check
             self._counted = hooks, checked, how_hooks_count(self._adapter, self._check_tokens, checked)
         return self._counted[-1]
 

@@ -21,7 +21,7 @@ from tl_window.engine.packed.hooks import HookPlace
 from tl_window.engine.taps import NeuronModules
 
 ATTENTION = "tl_window"
-INNER_HOOKS = ("attn.hook_z", "hook_attn_out", "mlp.hook_post", "hook_mlp_out")
+INNER_HOOKS = ("attn.hook_v", "attn.hook_z", "hook_attn_out", "mlp.hook_post", "hook_mlp_out")
 
 
 def _attention(
