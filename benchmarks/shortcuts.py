@@ -15,7 +15,7 @@ from common import SMALL, first_calls, machine, timed
 import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
 from tl_window.engine import face, routing
-from tl_window.engine.cpu import head
+from tl_window.engine.cpu import head, twins
 from tl_window.engine.packed import bare_bridge
 from tl_window.engine.packed.attention import AttentionLayout
 
@@ -28,6 +28,11 @@ def small_sweep(subject):
 
 def large_sweep(subject):
     tw.sweep(subject, NEURON, tw.Behavior(QUESTIONS, horizon=16), tw.ladder(0.1, 0.8), gate="paper")
+
+
+def own_pass(subject):
+    subject = tw.calibrate(subject.model, QUESTIONS[:1], fast=False)
+    tw.sweep(subject, NEURON, tw.Behavior(QUESTIONS[:4], horizon=16), tw.ladder(0.1, 0.6), gate="paper")
 
 
 def gated_sweep(subject):
@@ -58,11 +63,12 @@ NO_COMPACT = setting(face, "COMPACT_SHARE", 0)
 PLAIN_KERNEL = setting(routing, "fastest_kernel", lambda device, dtype: "torch")
 SHORTCUTS = {
     "compact": Shortcut(small_sweep, NO_COMPACT),
-    "fp32 kernel": Shortcut(large_sweep, PLAIN_KERNEL, on_both_sides=NO_COMPACT),
+    "fp32 kernel": Shortcut(small_sweep, PLAIN_KERNEL, on_both_sides=NO_COMPACT),
     "bf16 kernel": Shortcut(large_sweep, PLAIN_KERNEL, "bfloat16"),
     "mlp": Shortcut(large_sweep, setting(bare_bridge, "_is_as_in_llama", lambda module, part: False)),
     "shortlist": Shortcut(gate_alone, setting(head, "bfloat16_is_faster", lambda: False)),
     "in place": Shortcut(long_replies, setting(AttentionLayout, "_in_place", AttentionLayout._gathered)),  # noqa: SLF001
+    "twins": Shortcut(own_pass, setting(twins, "MOST_DISTINCT", 0)),
     "kept residuals": Shortcut(gated_sweep, setting(face, "KEPT_SHARE", 0)),
 }
 

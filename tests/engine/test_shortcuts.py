@@ -11,6 +11,7 @@ from tl_window.engine import Row, routing
 from tl_window.engine.cpu import head, kernels
 from tl_window.engine.cpu.head import Head
 from tl_window.engine.cpu.linear import SharedLinear
+from tl_window.engine.cpu.twins import TwinsOnce
 from tl_window.engine.packed.bare_bridge import _is_as_in_llama
 from tl_window.engine.readout import NOT_FINITE, Readout
 
@@ -174,3 +175,19 @@ def test_a_hook_on_the_logits_sees_every_position(llama):
     with subject.model.hooks(fwd_hooks=[("unembed.hook_out", lambda logits, hook: shapes.append(logits.shape[1]))]):
         tw.generate(subject, "Hi", [], 2)
     assert shapes[-2:] == [subject.tokens("Hi").shape[1], 1]
+
+
+def test_rows_with_one_text_are_multiplied_once_until_their_values_part():
+    torch.manual_seed(0)
+    tokens = torch.tensor([[1, 2], [3, 4]]).repeat(5, 1)
+    x, weight, bias, multiplied = torch.randn(5, 8)[tokens], torch.randn(6, 8), torch.randn(6), []
+    x[4, 1, 7] += 1
+
+    def product(x, weight, bias):
+        multiplied.append(len(x))
+        return torch.nn.functional.linear(x, weight, bias)
+
+    once = TwinsOnce(product, tokens)
+    for values in (x, torch.randn_like(x), x):
+        torch.testing.assert_close(once(values, weight, bias), values @ weight.T + bias)
+    assert multiplied == [3, 10, 10]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tl_window.core.stats import Ints
 from tl_window.engine.adapter import ModelAdapter
-from tl_window.engine.cpu.kernels import Kernel, UseKernel
+from tl_window.engine.cpu.kernels import KERNELS, Kernel, UseProduct
+from tl_window.engine.cpu.twins import TwinsOnce
 from tl_window.engine.edits import BatchEdits
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Row, Site
@@ -23,12 +24,22 @@ from tl_window.engine.taps import NeuronTap
 
 
 class OwnHooksBatch:
-    """Rows as one padded tensor: on the left when they will grow, otherwise on the right."""
+    """Rows as one padded tensor: on the left when they will grow, otherwise on the right. `twins_once` spares the
+    products of rows that are alike."""
 
-    def __init__(self, adapter: ModelAdapter, rows: Sequence[Row], horizon: int, kernel: Kernel, cache: bool) -> None:
+    def __init__(
+        self,
+        adapter: ModelAdapter,
+        rows: Sequence[Row],
+        horizon: int,
+        kernel: Kernel,
+        cache: bool,
+        twins_once: bool = False,
+    ) -> None:
         self._adapter = adapter
         self._rows = rows
         self._kernel = kernel
+        self._twins_once = twins_once
         self._device = adapter.device
         self._edits = BatchEdits(rows, self._device)
         self._live = np.arange(len(rows))
@@ -95,8 +106,7 @@ class OwnHooksBatch:
         }
         with ExitStack() as stack:
             stack.enter_context(_without_dropout(self._training))
-            if self._kernel != "torch" and not torch.is_grad_enabled():
-                stack.enter_context(UseKernel(self._kernel))
+            stack.enter_context(self._faster_products())
             for site in sites:
                 if point := self._points.get(self._adapter.hook_name(site)):
                     stack.enter_context(point.register_forward_hook(partial(at, site)))
@@ -114,6 +124,12 @@ class OwnHooksBatch:
                 )
         picked = logits[reads[0], reads[1]].to(self._device)
         return Readout(picked, torch.arange(len(picked), device=self._device), lambda logits: logits, seen)
+
+    def _faster_products(self) -> AbstractContextManager[object]:
+        if self._device.type != "cpu" or torch.is_grad_enabled():
+            return nullcontext()
+        product = KERNELS[self._kernel]
+        return UseProduct(TwinsOnce(product, self._tokens) if self._twins_once else product)
 
     def _forward(self, new: int) -> Float[Tensor, "row position vocab"]:
         model, tokens, mask = self._adapter.model, self._tokens[:, -new:], (self._position >= 0).long()

@@ -60,10 +60,10 @@ class Router:
             return self._fast_if_right(tuple(hooks))
 
     def reproducible(self, length: int) -> Route:
-        """The model's own forward pass, without the kernel race, whose winner may differ between processes."""
+        """The model's own forward pass, with no shortcut: a folder keeps a digest of its every bit."""
         route = self.choose(length, named_hooks=True)
         assert isinstance(route, OwnHooksRoute)
-        return replace(route, kernel="torch")
+        return replace(route, kernel="torch", twins_once=False)
 
     def uncached(self) -> Route:
         """The route for a reply that passes the model's switch of rotation, after which no cached key is right."""

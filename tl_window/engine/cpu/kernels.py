@@ -124,12 +124,12 @@ def bfloat16_is_faster() -> bool:
     return _clearly_beats(lambda: linear(x.bfloat16(), weight.bfloat16()), exact)
 
 
-class UseKernel(TorchFunctionMode):
-    """Send the linear layers of a model that is not ours to change through a kernel."""
+class UseProduct(TorchFunctionMode):
+    """Send the linear layers of a model that is not ours to change through another `product`."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, product: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._linear = KERNELS[kernel]
+        self._product = product
 
     def __torch_function__(
         self,
@@ -139,4 +139,4 @@ class UseKernel(TorchFunctionMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         plain = func is linear and not kwargs and args[0].ndim > 1 and args[1].ndim == 2
-        return self._linear(*args) if plain else func(*args, **(kwargs or {}))
+        return self._product(*args) if plain else func(*args, **(kwargs or {}))
