@@ -45,6 +45,7 @@ def with_a_model(subject):
         return partial(function, subject, *args, **options)
 
     few, dose = chinese(), tw.Dose(NEURON, 0.3)
+    unsearched = few.but(detect=None)  # with a detector, a study first searches its targets' windows
     return {
         "discover": (8, "prompts", lambda n: call(tw.discover, chinese(n), k=2, layers=range(10, 14), effort=0.2)),
         "scan": (40, "neurons", lambda n: call(tw.scan, few, 17, range(n), keep=2)),
@@ -64,8 +65,8 @@ def with_a_model(subject):
         "release": (4, "prompts", lambda n: call(tw.release, NEURON, chinese(n), 0.5, after=4)),
         "durations": (3, "prompts", lambda n: call(tw.durations, NEURON, chinese(n), DOSES, held=[2, 6])),
         "random_controls": (1, "controls", lambda n: call(tw.random_controls, NEURON, few, n)),
-        "write_geometry": (20, "neurons", lambda n: call(tw.write_geometry, few, neurons(n))),
-        "margin_curves": (1, "neurons", lambda n: call(tw.margin_curves, few, neurons(n), steps=4)),
+        "write_geometry": (2, "neurons", lambda n: call(tw.write_geometry, unsearched, neurons(n))),
+        "margin_curves": (1, "neurons", lambda n: call(tw.margin_curves, unsearched, neurons(n), steps=4)),
         "audit": (2, "prompts", lambda n: call(tw.audit, NEURON, questions(n), g=DOSES, horizon=12)),
     }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import combinations
 from typing import get_args
 
@@ -158,10 +159,13 @@ def _pairs(subject: Subject, units: dict[Target, Tensor]) -> pd.DataFrame:
     for layer, target in sorted({target.layer: target for target in units}.items()):
         writes = _unit_writes(subject, target)
         firsts[layer], seconds[layer] = writes[rng.permutation(len(writes))[:128]].chunk(2)
-    rows = []
-    for a, b in combinations(units, 2):
-        random_pairs = (firsts[a.layer] @ seconds[b.layer].T).numpy()
-        rows.append(
-            {"a": str(a), "b": str(b), "cosine": float(units[a] @ units[b]), **_band(random_pairs, subject.criteria)}
-        )
+
+    @cache
+    def band(first_layer: int, second_layer: int) -> dict[str, float]:
+        return _band((firsts[first_layer] @ seconds[second_layer].T).numpy(), subject.criteria)
+
+    rows = [
+        {"a": str(a), "b": str(b), "cosine": float(units[a] @ units[b]), **band(a.layer, b.layer)}
+        for a, b in combinations(units, 2)
+    ]
     return pd.DataFrame(rows, columns=["a", "b", "cosine", "band_low", "band_high"])
