@@ -26,6 +26,11 @@ def neurons(n):
     return [tw.Neuron(8 + i % 20, 300 + i) for i in range(n)]
 
 
+def has_an_e(reply):
+    """A stand-in for a refusal, since the small model declines nothing."""
+    return "e" in reply
+
+
 def saved(n):
     path = Path(FOLDER.name, f"{n}.parquet")
     made_up_sweep(n).save(path)
@@ -67,7 +72,7 @@ def with_a_model(subject):
         "random_controls": (1, "controls", lambda n: call(tw.random_controls, NEURON, few, n)),
         "write_geometry": (2, "neurons", lambda n: call(tw.write_geometry, unsearched, neurons(n))),
         "margin_curves": (1, "neurons", lambda n: call(tw.margin_curves, unsearched, neurons(n), steps=4)),
-        "audit": (2, "prompts", lambda n: call(tw.audit, NEURON, questions(n), g=DOSES, horizon=12)),
+        "audit": (2, "prompts", lambda n: call(tw.audit, NEURON, questions(n), g=DOSES, horizon=12, refuses=has_an_e)),
     }
 
 
