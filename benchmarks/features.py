@@ -92,9 +92,11 @@ WITHOUT_A_MODEL = {
 
 
 def seconds(call):
-    """A quick call is run three times, and the best counts."""
-    first = timed(call)[0]
-    return first if first > 1 else min(first, timed(call)[0], timed(call)[0])
+    """The best of up to three runs, as many as start within five seconds."""
+    runs = []
+    while len(runs) < 3 and sum(runs) < 5:
+        runs.append(timed(call)[0])
+    return min(runs)
 
 
 if __name__ == "__main__":

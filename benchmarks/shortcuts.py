@@ -65,7 +65,7 @@ SHORTCUTS = {
     "compact": Shortcut(small_sweep, NO_COMPACT),
     "fp32 kernel": Shortcut(small_sweep, PLAIN_KERNEL, on_both_sides=NO_COMPACT),
     "bf16 kernel": Shortcut(large_sweep, PLAIN_KERNEL, "bfloat16"),
-    "mlp": Shortcut(large_sweep, setting(bare_bridge, "_is_as_in_llama", lambda module, part: False)),
+    "mlp": Shortcut(large_sweep, setting(bare_bridge, "_is_llamas_mlp", lambda module: False)),
     "shortlist": Shortcut(gate_alone, setting(head, "bfloat16_is_faster", lambda: False)),
     "in place": Shortcut(long_replies, setting(AttentionLayout, "_in_place", AttentionLayout._gathered)),  # noqa: SLF001
     "twins": Shortcut(own_pass, setting(twins, "MOST_DISTINCT", 0)),

@@ -12,7 +12,7 @@ from tl_window.engine.cpu import head, kernels
 from tl_window.engine.cpu.head import Head
 from tl_window.engine.cpu.linear import SharedLinear
 from tl_window.engine.cpu.twins import TwinsOnce
-from tl_window.engine.packed.bare_bridge import _is_as_in_llama
+from tl_window.engine.packed.bare_bridge import _is_llamas_mlp
 from tl_window.engine.readout import NOT_FINITE, Readout
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -132,7 +132,7 @@ def test_an_mlp_that_only_resembles_llamas_keeps_its_own_code(llama):
         def forward(self, x):
             return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=50)) * self.up_proj(x))
 
-    assert _is_as_in_llama(mlp, "MLP") and not _is_as_in_llama(Clamped(llama.plain.config), "MLP")
+    assert _is_llamas_mlp(mlp) and not _is_llamas_mlp(Clamped(llama.plain.config))
 
 
 def test_a_pass_that_joins_above_the_dose_gives_the_undosed_models_logits(case):

@@ -17,7 +17,6 @@ from tl_window.engine.digests import digest_of
 from tl_window.engine.own_hooks import OwnHooksBatch
 from tl_window.engine.packed.batch import FastBatch
 from tl_window.engine.packed.hooks import HookPlace
-from tl_window.engine.packed.lockstep import Recorder
 from tl_window.engine.packed.passes import BareModel
 from tl_window.engine.readout import Batch, states_at_once
 from tl_window.engine.rows import Row
@@ -56,7 +55,6 @@ class FastRoute:
     device: torch.device
     switch: int
     compact: CompactWeights
-    recorder: Recorder | None
     hooks: Sequence[HookPlace] = ()
     undosed: UndosedReplies = field(default_factory=UndosedReplies)
     is_fast = True
@@ -74,7 +72,7 @@ class FastRoute:
         return len(row.tokens) > self.switch
 
     def open(self, rows: Sequence[Row], horizon: int) -> Batch:
-        return FastBatch(self.bare, rows, horizon, self.device, self.hooks, self.recorder)
+        return FastBatch(self.bare, rows, horizon, self.device, self.hooks)
 
     def digests(self, model: nn.Module) -> tuple[str, ...]:
         """Of all the model's tensors, while the compact weights are in use."""

@@ -11,7 +11,6 @@ from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.apart import rotation_switch
 from tl_window.engine.cpu.compact import CompactWeights, has_fbgemm
 from tl_window.engine.cpu.kernels import Kernel, fastest_kernel
-from tl_window.engine.cuda.graphs import recorder_for
 from tl_window.engine.fast_check import check_fast_route
 from tl_window.engine.hook_positions import Counting, how_hooks_count
 from tl_window.engine.memory import is_out_of_memory
@@ -132,7 +131,7 @@ class Router:
         multiplies_in_fp32 = adapter.dtype == torch.float32 or self.kernel == "upcast"
         compacts = adapter.device.type == "cpu" and multiplies_in_fp32 and has_fbgemm()
         compact = CompactWeights(bare.linears if compacts else [])
-        return FastRoute(bare, adapter.device, rotation_switch(adapter), compact, recorder_for(adapter))
+        return FastRoute(bare, adapter.device, rotation_switch(adapter), compact)
 
     def _model_state(self) -> object:
         """Changes whenever the bare model could have gone stale. Edits to the tensors it shares reach it anyway."""

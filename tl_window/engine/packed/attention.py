@@ -48,30 +48,9 @@ class AttentionLayout:
     """Some nodes laid out for attention. A segment is a run of one row's nodes, which see the same history.
 
     `slots` says where each token's keys and values are cached. All that grows with the history is made on its device.
-    Segments of more than one query need to be told the node of each of their `queries`, and the way `back`.
     """
 
-    def __init__(
-        self,
-        row: Int[Tensor, "segment"],
-        position: Int[Tensor, "segment query"],
-        slots: Int[Tensor, "row key"],
-        queries: Int[Tensor, "segment_query"] | None = None,
-        back: Int[Tensor, "node"] | None = None,
-    ) -> None:
-        self._position = position
-        self._width = position.shape[1]
-        self._queries = queries
-        self._back = back
-        self._history = torch.arange(slots.shape[1], device=slots.device)
-        # Past a segment's end, repeat its last key: a masked NaN from another row would still spread.
-        self._keys = slots[row[:, None], self._history.minimum(position[:, -1:])]
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
-        self._links: dict[tuple[int | None, int, torch.Size], _Links] = {}
-
-    @classmethod
-    def of_runs(cls, row: Ints, position: Ints, slots: Int[Tensor, "row position"]) -> "AttentionLayout":
-        """For nodes that come row after row."""
+    def __init__(self, row: Ints, position: Ints, slots: Int[Tensor, "row position"]) -> None:
         number = np.arange(len(row))
         starts = np.flatnonzero(np.diff(row, prepend=-1))
         runs = np.diff(starts, append=len(row))
@@ -82,9 +61,17 @@ class AttentionLayout:
         queries = np.minimum(firsts[:, None] + np.arange(width), lasts[:, None])
         back = ((column == 0).cumsum() - 1) * width + column
 
-        arrays = [row[firsts], position[queries], *([queries.ravel(), back] if width > 1 else [])]
-        segment_row, segment_position, *order = (sent_to(slots.device, torch.from_numpy(array)) for array in arrays)
-        return cls(segment_row, segment_position, slots[:, : position.max() + 1], *order)
+        def sent(array: Ints) -> Tensor:
+            return sent_to(slots.device, torch.from_numpy(array))
+
+        self._width = width
+        self._position = sent(position[queries])
+        self._queries, self._back = (sent(queries.ravel()), sent(back)) if width > 1 else (None, None)
+        self._history = torch.arange(position.max() + 1, device=slots.device)
+        # Past a segment's end, repeat its last key: a masked NaN from another row would still spread.
+        self._keys = slots[sent(row[firsts, None]), self._history.minimum(self._position[:, -1:])]
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._links: dict[tuple[int | None, int, torch.Size], _Links] = {}
 
     def attend(
         self, q: Float[Tensor, "node head d_head"], kv_cache: Float[Tensor, "slot 2 kv_head d_head"], scoring: Scoring

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange
@@ -13,7 +13,6 @@ from tl_window.engine.adapter import ModelAdapter
 from tl_window.engine.cpu.kernels import Kernel
 from tl_window.engine.cpu.linear import SharedLinear
 from tl_window.engine.cpu.mlp import MLP
-from tl_window.engine.cuda.norms import FusedNorm
 from tl_window.engine.experts import ExpertsForward, is_expert_stack
 from tl_window.engine.neurons import is_adapter, is_plain_linear, unwrapped
 from tl_window.engine.packed.attention import Scoring
@@ -68,12 +67,11 @@ class _StandIn(nn.Module):
         return call
 
 
-def _is_as_in_llama(module: nn.Module, part: Literal["MLP", "RMSNorm"]) -> bool:
+def _is_llamas_mlp(module: nn.Module) -> bool:
     """Most families copy Llama's code word for word. A module that only resembles it keeps its own."""
-    from transformers.models.llama import modeling_llama
+    from transformers.models.llama.modeling_llama import LlamaMLP
 
-    kinds = type(module), getattr(modeling_llama, f"Llama{part}")
-    own, llama = (getattr(kind.forward, "__code__", None) for kind in kinds)
+    own, llama = (getattr(kind.forward, "__code__", None) for kind in (type(module), LlamaMLP))
     return all(getattr(own, name, None) == getattr(llama, name) for name in ("co_code", "co_names", "co_consts"))
 
 
@@ -159,10 +157,8 @@ class BareBridge:
             store.update({name: getattr(source, name).detach() for name, old in store.items() if old is not None})
         for name, child in bare._modules.items():
             bare._modules[name] = self._adopt(child, getattr(source, name))
-        if _is_as_in_llama(bare, "MLP"):
+        if _is_llamas_mlp(bare):
             bare = MLP(bare.act_fn, bare.gate_proj, bare.up_proj, bare.down_proj)
-        if _is_as_in_llama(bare, "RMSNorm") and bare.weight.is_cuda:
-            bare = FusedNorm(bare, bare.weight, bare.variance_epsilon)
         if is_expert_stack(bare) and bare.down_proj.is_cpu:  # a GPU does better with transformers' grouped product
             bare.forward = ExpertsForward(bare, self.kernel)
         self.shared |= {weight.data_ptr() for weight in source.parameters(recurse=False)}

@@ -12,7 +12,6 @@ from tl_window.engine.cpu.head import Head
 from tl_window.engine.devices import sent_to
 from tl_window.engine.edits import BatchEdits
 from tl_window.engine.packed.hooks import HookPlace, PaddedView
-from tl_window.engine.packed.lockstep import FEWEST_STEPS, Lockstep, Recorder
 from tl_window.engine.packed.passes import BareModel, Passes
 from tl_window.engine.packed.stages import Stage, entrance, staged
 from tl_window.engine.packed.trie import BLANK, Nodes, Trie
@@ -21,17 +20,10 @@ from tl_window.engine.rows import Row
 
 
 class FastBatch:
-    """Rows that will take up to `horizon` more tokens, under the user's `hooks`. Once they are few enough for the
-    `recorder`, they go on in lockstep."""
+    """Rows that will take up to `horizon` more tokens, under the user's `hooks`."""
 
     def __init__(
-        self,
-        bare: BareModel,
-        rows: Sequence[Row],
-        horizon: int,
-        device: torch.device,
-        hooks: Sequence[HookPlace] = (),
-        recorder: Recorder | None = None,
+        self, bare: BareModel, rows: Sequence[Row], horizon: int, device: torch.device, hooks: Sequence[HookPlace] = ()
     ) -> None:
         self._bare = bare
         self._rows = rows
@@ -45,9 +37,6 @@ class FastBatch:
         }
         self._passes = Passes(bare, BatchEdits(rows, device), hooks, self._trie.starts, room=horizon * len(rows))
         self._head = None if bare.head is None else Head(bare.head)
-        self._recorder = None if hooks else recorder
-        self._lockstep: Lockstep | None = None
-        self._steps_left = horizon
 
     def prefill(self, watch: Watch) -> Readout:
         lengths = [len(row.tokens) for row in self._rows]
@@ -59,17 +48,7 @@ class FastBatch:
         return self._run(np.arange(len(tokens)), tokens, reads, watch)
 
     def step(self, live: Ints, tokens: Ints, watch: Watch) -> Readout:
-        self._steps_left -= 1
-        self._lockstep = self._lockstep or self._in_lockstep(live, watch)
-        if self._lockstep is None:
-            return self._run(live, tokens[:, None], np.arange(len(live)), watch)
-        resid, seen = self._lockstep.step(live, tokens, watch)
-        return Readout(resid, torch.arange(len(live), device=self._device), self._bare.unembed, seen, self._head)
-
-    def _in_lockstep(self, live: Ints, watch: Watch) -> Lockstep | None:
-        if self._recorder is None or len(live) > self._recorder.most_rows or self._steps_left < FEWEST_STEPS:
-            return None
-        return Lockstep(live, self._trie, self._slots, self._passes, watch.keys(), self._recorder)
+        return self._run(live, tokens[:, None], np.arange(len(live)), watch)
 
     def _tensor(self, array: Ints) -> Int[Tensor, "n"]:
         return sent_to(self._device, torch.from_numpy(array))

@@ -33,7 +33,7 @@ class Chunk:
     row: Int[Tensor, "node"]
     position: Int[Tensor, "node"]
     origin: Int[Tensor, "node"]
-    slots: slice | Int[Tensor, "node"]
+    slots: slice
     layout: AttentionLayout
 
 
@@ -74,7 +74,7 @@ def staged(nodes: Nodes, origin: Ints, reads: Ints, slots: Int[Tensor, "row posi
     slots[token_row, token_position] = slot
 
     def chunk(part: slice) -> Chunk:
-        layout = AttentionLayout.of_runs(nodes.row[part], nodes.position[part], slots)
+        layout = AttentionLayout(nodes.row[part], nodes.position[part], slots)
         own_slots = slice(nodes.offset + part.start, nodes.offset + part.stop)
         return Chunk(part, row[part], position[part], origins[part], own_slots, layout)
 

@@ -46,8 +46,8 @@ class Trie:
         self.starts = sorted(
             {0, *self._entries[:, 1].tolist()} | {edit.site.first_block for row in rows for edit in row.edits}
         )
-        self.lengths = np.zeros(len(rows), np.int64)
-        self.used = [0] * len(self.starts)  # each stage's nodes so far
+        self._lengths = np.zeros(len(rows), np.int64)
+        self._used = [0] * len(self.starts)  # each stage's nodes so far
         self._kind, self._depth = _edits_by_position(rows, length)
         self._clean_tips = np.zeros(len(rows), np.int64)  # each row's last state below its doses
         self._dosed_tips = np.zeros(len(rows), np.int64)  # and above them
@@ -57,7 +57,7 @@ class Trie:
         is_token = tokens != BLANK
         counts = is_token.sum(1)
         row = np.broadcast_to(live[:, None], tokens.shape)
-        position = np.where(is_token, self.lengths[row] + np.arange(tokens.shape[1]), 0)
+        position = np.where(is_token, self._lengths[row] + np.arange(tokens.shape[1]), 0)
         clean = _name_prefixes(self._clean_tips[live], tokens)
         dosed = _name_prefixes(
             self._dosed_tips[live], tokens + (tokens.max() + 1) * self._kind[row, position] * is_token
@@ -65,7 +65,7 @@ class Trie:
 
         last = np.arange(len(live)), counts - 1
         self._clean_tips[live], self._dosed_tips[live] = clean[last], dosed[last]
-        self.lengths[live] += counts
+        self._lengths[live] += counts
         return self._stages(row[is_token], position[is_token], clean[is_token], dosed[is_token] + tokens.size)
 
     def _stages(self, row: Ints, position: Ints, clean: Ints, dosed: Ints) -> Iterator[Nodes]:
@@ -78,8 +78,8 @@ class Trie:
             order = first.argsort()
             of_token = np.full(len(row), -1)
             of_token[due] = order.argsort()[inverse]
-            offset = self.used[stage]
-            self.used[stage] += len(first)
+            offset = self._used[stage]
+            self._used[stage] += len(first)
             yield Nodes(due[first[order]], of_token, row, position, offset)
 
 

@@ -1,1 +1,0 @@
-"""Shortcuts for a CUDA GPU."""
