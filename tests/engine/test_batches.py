@@ -117,7 +117,9 @@ def test_the_model_prefers_its_own_reply_under_a_hook_on_the_last_position(own):
     assert choices == [token for reply in replies for token in reply.tokens]
 
 
-@pytest.mark.parametrize("where", [(slice(None), slice(40, None)), 0], ids=["late positions", "first row"])
+@pytest.mark.parametrize(
+    "where", [(slice(None), slice(40, None)), 0, -1], ids=["late positions", "first row", "last row"]
+)
 def test_a_hook_on_late_positions_or_one_row_acts_as_on_each_prompt_alone(llama, where):
     def push(resid, hook=None):
         resid = resid.clone()

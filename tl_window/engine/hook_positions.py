@@ -1,9 +1,9 @@
 """Whether the user's hooks index positions or rows, and so would act on the wrong tokens of a padded batch."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -33,12 +33,14 @@ def how_hooks_count(adapter: ModelAdapter, text: Tokens, length: int) -> Countin
     """Run a row of `length` tokens alone and in company. If they differ, try each kind of company in turn."""
     tokens = (text * length)[: min(length, adapter.sizes.context - 2 * PADDING)]
     reads = tuple(range(len(tokens) - 1, -1, -max(len(tokens) // CHECKED_READS, 1)))
-    row, longer, longest = (
-        Row(tokens[:1], opening=tokens[1:] + text[:more], reads=reads) for more in (0, PADDING, 2 * PADDING)
+    row, longer, longest = (  # a row runs only as far as it is read, so each is also read at its end
+        Row(tokens[:1], opening=tokens[1:] + text[:more], reads=(*reads, len(tokens) - 1 + more))
+        for more in (0, PADDING, 2 * PADDING)
     )
 
-    def logits(rows: list[Row], horizon: int) -> Sequence[Float[Tensor, "read vocab"]]:
-        return OwnHooksBatch(adapter, rows, horizon, "torch", cache=False).prefill({}).logits().split(len(reads))
+    def logits(rows: list[Row], horizon: int) -> Float[Tensor, "row read vocab"]:
+        found = OwnHooksBatch(adapter, rows, horizon, "torch", cache=False).prefill({}).logits()
+        return rearrange(found, "(row read) vocab -> row read vocab", row=len(rows))[:, :-1]
 
     try:
         with widened(adapter.dtype):
