@@ -90,6 +90,6 @@ def test_a_hook_on_the_prompt_alone_acts_as_under_generate(llama, slow):
 
 
 def test_a_hook_at_another_point_takes_the_models_own_pass(llama):
-    with llama.subject.model.hooks(fwd_hooks=[("blocks.1.attn.hook_pattern", bent)]):
+    with llama.subject.model.hooks(fwd_hooks=[("blocks.1.attn.hook_pattern", lambda pattern, hook: pattern**2)]):
         assert llama.subject.route.startswith("own hooks, because the fast route does not fit this model: it has hooks")
     assert llama.subject.route == "fast"

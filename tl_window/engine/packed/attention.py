@@ -66,7 +66,8 @@ class AttentionLayout:
 
         self._width = width
         self._position = sent(position[queries])
-        self._queries, self._back = (sent(queries.ravel()), sent(back)) if width > 1 else (None, None)
+        self._queries = sent(queries.ravel()) if width > 1 else None
+        self._back = sent(back) if width > 1 else None
         self._history = torch.arange(position.max() + 1, device=slots.device)
         # Past a segment's end, repeat its last key: a masked NaN from another row would still spread.
         self._keys = slots[sent(row[firsts, None]), self._history.minimum(self._position[:, -1:])]
