@@ -30,8 +30,7 @@ def large_sweep(subject):
     tw.sweep(subject, NEURON, tw.Behavior(QUESTIONS, horizon=16), tw.ladder(0.1, 0.8), gate="paper")
 
 
-def own_pass(subject):
-    subject = tw.calibrate(subject.model, QUESTIONS[:1], fast=False)
+def sweep_of_few_prompts(subject):
     tw.sweep(subject, NEURON, tw.Behavior(QUESTIONS[:4], horizon=16), tw.ladder(0.1, 0.6), gate="paper")
 
 
@@ -57,6 +56,7 @@ class Shortcut(NamedTuple):
     switched_off: Callable
     dtype: str = "float32"
     on_both_sides: Callable = nullcontext
+    fast: bool = True
 
 
 NO_COMPACT = setting(face, "COMPACT_SHARE", 0)
@@ -68,7 +68,7 @@ SHORTCUTS = {
     "mlp": Shortcut(large_sweep, setting(bare_bridge, "_is_llamas_mlp", lambda module: False)),
     "shortlist": Shortcut(gate_alone, setting(head, "bfloat16_is_faster", lambda: False)),
     "in place": Shortcut(long_replies, setting(AttentionLayout, "_in_place", AttentionLayout._gathered)),  # noqa: SLF001
-    "twins": Shortcut(own_pass, setting(twins, "MOST_DISTINCT", 0)),
+    "twins": Shortcut(sweep_of_few_prompts, setting(twins, "MOST_DISTINCT", 0), fast=False),
     "kept residuals": Shortcut(gated_sweep, setting(face, "KEPT_SHARE", 0)),
 }
 
@@ -78,7 +78,7 @@ def with_and_without(shortcut):
     model = tw.load(SMALL, "cpu", shortcut.dtype)
 
     def seconds():
-        subject = tw.calibrate(model, QUESTIONS[:1])
+        subject = tw.calibrate(model, QUESTIONS[:1], fast=shortcut.fast)
         return min(timed(shortcut.job, subject)[0] for _ in range(2))
 
     with shortcut.on_both_sides():
