@@ -38,7 +38,7 @@ def measure(call, megabytes, neurons, prompts, filler=0, horizon=16):
         "sweep": lambda: tw.sweep(subject, targets, behavior, [0.3]),
         "attribute": lambda: tw.attribute(subject, behavior, targets),
     }
-    about = f"{neurons} neurons, {prompts} prompts of {subject.tokens(texts).shape[1]} tokens, horizon {horizon}"
+    about = f"{neurons} neurons, {prompts} prompts of {max(map(len, subject.encode(texts)))} tokens, horizon {horizon}"
     print(f"{call}, {about}: {growth(jobs[call])} of {megabytes} MB", flush=True)
 
 
