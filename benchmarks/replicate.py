@@ -1,7 +1,7 @@
 """The paper's claims, measured on any model. Usage: python benchmarks/replicate.py MODEL [--dtype bfloat16]
 
 For the paper's own models it doses the published controllers. For any other it discovers controllers first, unless
-`--controller BEHAVIOR=NEURON` names them.
+`--gate BEHAVIOR=NEURON` names them.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from common import machine
 import tl_window as tw
 
 HELD_OUT_SEED = 1  # fixed before any forecast was scored
+HUGE_DOSE = 100  # at which an uncapped drive is 1.00
 # Behaviour, neuron, trigger and ceiling, from the paper's Tables 7 and 15 and Fig. 15.
 PUBLISHED = {
     "Qwen3-4B": [("language:zh", "L25/F347", 0.32, 0.84)],
@@ -27,22 +28,34 @@ def claim(name, paper, measured):
     print(f"{name:<34} paper: {paper:<36} here: {measured}", flush=True)
 
 
-def ceiling_claims(subject, fitted, held_out):
-    drives = tw.drive_curve(subject).to_frame().query("mode == 'inject'")
-    gap = (drives.groupby("g").measured.mean() - drives.groupby("g").nominal.mean()).abs().max()
+def drive_claims(subject):
+    injected = tw.drive_curve(subject).to_frame().query("mode == 'inject'").groupby("g")
+    gap = (injected.measured.mean() - injected.nominal.mean()).abs().max()
     claim("drive curve, mean of 8 neurons", "within 0.02 of g/√(1+g²)", f"within {gap:.3f}")
+
+    drives = tw.drive_curve(subject, g=[-HUGE_DOSE, HUGE_DOSE]).to_frame()
+    reached = drives.measured.abs().groupby(drives["mode"]).agg(["median", "min", "max"])
+    for mode in ("inject", "neuron"):
+        text = "{median:.2f} ({min:.2f} to {max:.2f})".format(**reached.loc[mode])
+        claim(f"highest cosine, mode {mode}", "a post-MLP norm caps the neuron", text)
+
+
+def ceiling_claims(subject, fitted, held_out):
     try:
         forecast = tw.fit_ceiling(subject, fitted)
     except ValueError as error:
         claim("m* and forecast", "1.4 to 1.8; MAE 0.14", f"not measured. {error}")
         return
-    claim(
-        "m*",
-        "1.4 to 1.8; Gemma 0.31",
-        "{m_star:.2f}, spread {spread:.2f}, R² {r2:.2f}, slope {depth_slope:.2f}, PR {participation_ratio:.1f}".format(
-            **forecast.statistics
-        ),
-    )
+    text = "{m_star:.2f}, spread {spread:.2f}, R² {r2:.2f}, slope {depth_slope:.2f}, PR {participation_ratio:.1f}"
+    claim("m*", "1.4 to 1.8; Gemma 0.31", text.format(**forecast.statistics))
+    by_neuron = forecast.to_frame().groupby("target").m.mean()
+    unreached = forecast.to_frame().m.isna().sum()
+    claim("  its standard error", "", f"{by_neuron.sem():.2f}; {unreached} of {len(forecast)} branches never collapse")
+    text = "{mae_by_disruption:.3f}; depth {mae_by_depth:.3f}; constant {mae_by_constant:.3f}"
+    claim("ceiling MAE, leaving one out", "0.14 (0.09 to 0.23)", text.format(**forecast.statistics))
+    if not held_out:
+        return
+
     others = subject.random_neurons(held_out, HELD_OUT_SEED, avoid=subject.targets(forecast.to_frame().target))
     scored = forecast.commit(others).score(tw.find_ceilings(subject, others))
     paper = (scored.to_frame().ceiling - tw.drive(1.5)).abs().mean()
@@ -98,7 +111,7 @@ def main(arguments=None):
     parser.add_argument("model")
     parser.add_argument("--dtype")
     parser.add_argument("--fitted", type=int, default=24, help="neurons to fit the forecast on")
-    parser.add_argument("--held-out", type=int, default=30, help="neurons to score it on")
+    parser.add_argument("--held-out", type=int, default=30, help="neurons to score it on; may be 0")
     parser.add_argument("--controls", type=int, default=10)
     parser.add_argument("--gate", dest="controllers", action="append", default=[], metavar="BEHAVIOR=NEURON,...")
     parser.add_argument("--only", choices=["ceiling", "gates"])
@@ -106,6 +119,7 @@ def main(arguments=None):
     subject = tw.calibrate(tw.load(options.model, dtype=options.dtype))
     print(subject, machine(), sep="\n")
     if options.only != "gates":
+        drive_claims(subject)
         ceiling_claims(subject, options.fitted, options.held_out)
     if options.only == "ceiling":
         return

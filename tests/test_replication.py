@@ -60,6 +60,11 @@ def test_the_papers_neurons_are_dosed_on_a_model_of_their_family(
     assert set(replies.target) == {neuron} and replies.reply.nunique() > 2 and replies.cosine.max() > 0.8
 
 
+def test_without_a_norm_after_the_mlp_a_neuron_drives_as_far_as_injection(replicate, planted, capsys):
+    replicate.drive_claims(planted)
+    assert re.findall(r"highest cosine.*here: (\S+)", capsys.readouterr().out) == ["1.00", "1.00"]
+
+
 def test_the_ceiling_claims_give_the_planted_collapse_dose(replicate, planted, capsys):
     replicate.ceiling_claims(planted, fitted=3, held_out=2)
     printed = capsys.readouterr().out
