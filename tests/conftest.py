@@ -6,9 +6,9 @@ from typing import Any
 # TransformerLens may try to install packages; no test may let it.
 os.environ.update(PIP_NO_INDEX="1", UV_OFFLINE="1", TQDM_DISABLE="1", MPLBACKEND="agg")
 
-import jaxtyping
+import shapes
 
-jaxtyping.install_import_hook("tl_window", "shapes.check")
+shapes.enforce()
 
 import pytest
 import tiny

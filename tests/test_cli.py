@@ -1,5 +1,7 @@
 """The command."""
 
+import shlex
+import shutil
 import subprocess
 import sys
 
@@ -21,6 +23,29 @@ def test_discover_prints_and_writes_its_windows(planted_folder, tmp_path):
     first = pd.read_csv(tmp_path / "windows.csv").iloc[0]
     assert (result.exit_code, first.target, first.sign, first.verdict) == (0, str(CONTROLLER), 1, "open")
     assert "L0/F5   +v    open" in result.stdout and (tmp_path / "report.html").exists()
+
+
+def test_each_command_ends_with_a_next_one_that_works_as_typed(planted_folder, tmp_path, monkeypatch):
+    def follow(result):
+        _, *words = shlex.split(result.stdout.splitlines()[-1])
+        followed = CliRunner().invoke(app, words)
+        assert followed.exit_code == 0, followed.output
+        return followed
+
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(planted_folder / "shouting.toml", "my shouting.toml")
+    swept = follow(run(planted_folder, "discover", "--behavior", "my shouting.toml"))
+    assert "open L0-F5/report.html" in swept.stdout
+    follow(swept)
+    assert tw.read_direction("L0-F5/L0-F5.safetensors").layer == 0
+
+
+def test_a_discovery_that_finds_nothing_offers_more_effort(planted_folder, tmp_path):
+    never = (planted_folder / "shouting.toml").read_text().replace("^[A-Z]+$", "never")
+    (tmp_path / "never.toml").write_text(never)
+    with pytest.warns(UserWarning, match="fired on no reply"):
+        result = run(planted_folder, "discover", "--behavior", tmp_path / "never.toml", "-k", 2, "--effort", 0.5)
+    assert "--k 2" in result.stdout and result.stdout.endswith(" --effort 2\n")
 
 
 def test_sweep_keeps_every_reply(planted_folder, tmp_path):

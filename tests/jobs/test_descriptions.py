@@ -1,5 +1,6 @@
 """`describe`, against `run_with_cache` and the plain model's own weights."""
 
+import pandas as pd
 import pytest
 import tiny
 import torch
@@ -8,7 +9,7 @@ from tiny import CONTROLLER, PROMPTS
 
 import tl_window as tw
 from tl_window.engine import Row
-from tl_window.studies.contexts import TEXTS_AT_ONCE, Activity
+from tl_window.studies.contexts import TEXTS_AT_ONCE, activities
 
 N = tw.Neuron(1, 7)
 TEMPLATE_TOKENS = len("<u:")  # a BOS, and the user's marker
@@ -84,12 +85,20 @@ def test_a_neuron_that_never_fires_still_has_a_card(planted):
 
 
 def test_texts_are_read_a_batch_at_a_time_and_only_the_strongest_are_kept(planted):
-    activity, waiting = Activity(planted, CONTROLLER, 10), []
+    before, waiting = planted.engine.passes["forward"], []
 
     def texts():
         for number in range(4 * TEXTS_AT_ONCE):
-            waiting.append(number - activity.texts)
+            waiting.append(number - (planted.engine.passes["forward"] - before))
             yield f"text {number}!"
 
-    activity.read(texts(), horizon=0)
+    (activity,) = activities(planted, [CONTROLLER], texts(), horizon=0, n=10)
     assert max(waiting) < TEXTS_AT_ONCE and (activity.texts, len(activity.contexts())) == (len(waiting), 10)
+
+
+def test_targets_that_are_read_together_get_what_each_gets_alone(llama):
+    subject = llama.subject
+    targets = [tw.Neuron(1, 3), tw.Direction(1, subject.vector("L0/F2")), tw.Neuron(0, 7), tw.Neuron(1, 4)]
+    for target, together in zip(targets, activities(subject, targets, tiny.PROMPTS, 3, 2), strict=True):
+        (alone,) = activities(subject, [target], tiny.PROMPTS, 3, 2)
+        pd.testing.assert_frame_equal(together.ranges(), alone.ranges())

@@ -53,7 +53,7 @@ def test_a_real_models_format_1_windows_are_found_again_from_their_replies(tmp_p
     pd.testing.assert_frame_equal(again.to_frame()[columns], found.to_frame()[columns])
     assert again.controllers == ["L21/F2122"]
     tw.plot.report(found, tmp_path / "report.html")
-    assert "L21/F2122 on −v" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "2 + 7 = 14" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ["format-1/sweep", "format-1/discover", "format-2/sweep", "format-2/unfinished-sweep"])

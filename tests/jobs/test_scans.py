@@ -121,7 +121,7 @@ def test_a_scan_reads_its_stored_replies_with_the_detector_as_it_is_now(planted,
     words.append("MN")
     with counting(planted) as ran:
         again = tw.scan(planted, behavior, controls=0, out=tmp_path)
-    assert again.controllers == [str(CONTROLLER)] and ran["rollout"] <= len(again.sweep)
+    assert again.controllers == [str(CONTROLLER)] and ran["rollout"] <= len(again.sweep) + 3 * CARD_TEXTS
     assert_same(again, tw.scan(planted, behavior, controls=0))
 
 
@@ -168,3 +168,13 @@ def test_a_scan_uses_discovers_probe_where_the_contrast_shows_the_behaviour(plan
     best = found.tables["scanned"].sort_values("score").iloc[-1]
     assert found.controllers == [str(CONTROLLER)] and best.target == str(CONTROLLER)
     assert ran["rollout"] == len(found.sweep) + len(behavior.prompts) + len(behavior.contrast[0])
+
+
+def test_a_searchs_table_leads_with_controllers_and_counts_the_other_branches(planted):
+    found = tw.scan(planted, shouting(), 0, keep=1)
+    heading, columns, row, folded, _, funnel = repr(found).splitlines()
+    assert heading.endswith("1 of 2 branches open") and folded.endswith("1 decoupled.")
+    shown = dict(zip(columns.split(), row.split(), strict=True))
+    assert float(shown["peak_at"]) == pytest.approx(tw.drive(float(shown["g"])), abs=0.01)
+    assert float(shown["trigger"]) < float(shown["peak_at"]) < float(shown["ceiling"])
+    assert funnel.startswith("Funnel: 8 neurons scanned")

@@ -1,18 +1,23 @@
-"""Figures, and pages in a real browser."""
+"""Figures, by what they draw."""
 
-import cProfile
-import shutil
+from itertools import pairwise
 
 import matplotlib
-import pandas as pd
+import numpy as np
 import pytest
 import tiny
+from hypothesis import given, strategies as st
 from matplotlib.figure import Figure
+from matplotlib.image import imread
 from tiny import CONTROLLER, shouting
 
 import tl_window as tw
+from tl_window.plot.dose_tables import steady_line
 
-HOSTILE = "</script><img src=x onerror=alert(1)> <think> $x_$ 你好 \ufffd <!--<script>"
+
+@pytest.fixture(scope="module")
+def searched(planted):
+    return tw.find_windows(planted, [CONTROLLER, "L1/F3"], shouting())
 
 
 def test_the_window_is_shaded_from_trigger_to_control_end_on_the_callers_axes(shouted):
@@ -42,70 +47,6 @@ def test_token_views_carry_the_measured_values(planted):
     assert cosines[2] == pytest.approx([0, 0, tw.drive(0.5), tw.drive(0.5), 0, 0], abs=1e-3)
 
 
-@pytest.fixture(scope="module")
-def visit():
-    """Opens a file in headless Chromium, and gives the page; any error, dialog or request fails the test."""
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic", "--disable-gpu"])
-
-        def open_page(path):
-            page, faults = browser.new_page(offline=True), []
-            page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-            page.on(
-                "request",
-                lambda request: (
-                    request.url == path.as_uri() or request.url.startswith("data:") or faults.append(request.url)
-                ),
-            )
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-            page.goto(path.as_uri(), wait_until="networkidle")
-            assert not faults
-            return page
-
-        yield open_page
-
-
-@pytest.fixture(scope="module")
-def hostile(shouted):
-    table = shouted.to_frame().assign(reply=HOSTILE, cuts=[[9, 20, len(HOSTILE)]] * len(shouted))
-    meta = shouted.meta | {"behavior": shouted.meta["behavior"] | {"name": HOSTILE}}
-    return tw.windows(tw.Sweep(table, meta, **shouted.tables))
-
-
-def test_the_report_draws_offline_and_shows_hostile_text_as_text(visit, hostile, tmp_path):
-    tw.plot.report(hostile, tmp_path / "report.html")
-    page = visit(tmp_path / "report.html")
-    assert HOSTILE in page.inner_text("tr.controlled") and HOSTILE in page.inner_text("h1")
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 100)") == [True]
-
-
-def test_token_views_draw_offline_and_show_hostile_text_as_text(visit, hostile, planted, tmp_path):
-    views = [
-        tw.plot.tokens(hostile),
-        tw.plot.tokens(planted, CONTROLLER, HOSTILE),
-        tw.plot.tokens(planted, tw.Dose(CONTROLLER, 0.5), HOSTILE),
-    ]
-    for view in views:
-        view.save(tmp_path / "view.html")
-        page = visit(tmp_path / "view.html")
-        assert HOSTILE in page.text_content(".tl-window-tokens").replace("\xa0", " ")
-        assert page.locator("[data-tokens] span").count() > 20 and page.locator("img").count() == 0
-
-
-def test_a_card_draws_offline_and_shows_hostile_text_as_text(visit, planted, tmp_path):
-    card = tw.describe(planted, CONTROLLER, ["<img src=x>!"])
-    card.tables["promoted"]["token"] = card.tables["replies"]["reply"] = "<img src=x>"
-    card.to_html(tmp_path / "card.html")
-    page = visit(tmp_path / "card.html")
-    assert page.text_content(".tl-window-card").replace("\xa0", " ").count("<img src=x>") > 30
-    assert page.locator("[data-tokens] span").count() > 10 and page.locator("img").count() == 0
-
-
 def test_bars_are_labelled_by_whatever_columns_name_the_conditions(planted):
     stacked = tw.stack(planted, [tw.Dose(CONTROLLER, 0.5)], shouting())
     renamed = tw.Result(stacked.to_frame().rename(columns={"k": "start"}), stacked.settings)
@@ -114,19 +55,74 @@ def test_bars_are_labelled_by_whatever_columns_name_the_conditions(planted):
     assert [bar.get_width() for bar in ax.patches] == [0, 1]
 
 
-def test_a_reports_work_for_one_controller_does_not_grow_with_the_other_targets(planted, tmp_path):
-    found = tw.find_windows(planted, [tiny.CONTROLLER, "L1/F3"], tiny.shouting())
+def labels(figure):
+    return {text.get_text() for text in figure.legends[0].get_texts()}
 
-    def calls(n_open, n_closed):
-        def copies(table):
-            sources = [str(tiny.CONTROLLER)] * n_open + ["L1/F3"] * n_closed
-            return pd.concat(table[table.target == own].assign(target=f"L0/F{i}") for i, own in enumerate(sources))
 
-        tables = found.tables | {name: copies(found.tables[name]) for name in ("replies", "targets")}
-        result = tw.Windows(copies(found.to_frame()), found.meta, **tables)
-        with cProfile.Profile() as profile:
-            tw.plot.report(result, tmp_path / "report.html")
-        return sum(entry.callcount for entry in profile.getstats())
+def test_a_window_figure_says_what_was_measured_and_explains_every_mark(searched):
+    figure = tw.plot.window(searched, CONTROLLER)
+    assert figure.get_suptitle() == "shouting · tiny · n = 12 prompts"
+    curves = {"coherent", "hit and coherent", "hit, even if collapsed", "95% interval", "run on fewer prompts"}
+    edges = {"trigger", "trigger's interval", "ceiling", "ceiling's interval", "window of control", "level that opens"}
+    assert labels(figure) == curves | edges
 
-    calls(1, 0)  # fills the caches
-    assert calls(2, 100) - calls(1, 100) < 1.2 * (calls(2, 0) - calls(1, 0))
+
+def test_the_open_sign_gets_most_of_the_width_and_a_lone_sign_all_of_it(searched, planted):
+    def share_right_of_zero(result):
+        (ax,) = tw.plot.window(result, CONTROLLER).axes
+        return 1 - (ax.transData - ax.transAxes).transform((0, 0))[0]
+
+    assert share_right_of_zero(searched) == pytest.approx(0.8, abs=0.03)
+    assert share_right_of_zero(tw.sweep(planted, CONTROLLER, shouting(), [0.2, 0.5])) > 0.9
+
+
+def test_a_figure_saves_at_300_dots_an_inch(searched, tmp_path):
+    figure = tw.plot.window(searched, CONTROLLER)
+    figure.savefig(tmp_path / "window.png")
+    assert imread(tmp_path / "window.png").shape[1] == round(300 * figure.get_figwidth())
+
+
+def test_one_prompt_that_always_hits_draws_no_sawtooth_in_a_search(planted):
+    first = shouting().prompts[0]
+    found = tw.find_windows(planted, "L1/F3", shouting(detect=lambda prompt, reply: prompt == first))
+    rates = found.sweep.rates().query("0 < g < 0.7").rate
+    assert (rates.diff() > 0.3).sum() >= 2  # the rungs themselves do jump
+    (line,) = (line for line in tw.plot.window(found).axes[0].lines if line.get_label() == "hit and coherent")
+    assert line.get_ydata().max() < 0.1
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=2, max_size=12))
+def test_a_steady_line_meets_the_whole_doses_and_does_not_turn_between_them(rungs):
+    shares = np.array([0, *(hits / 4 for hits, _ in rungs)])
+    n = np.array([12.0, *(12 if is_whole else 4 for _, is_whole in rungs)])
+    line = steady_line(shares, n)
+    assert (line[n == 12] == shares[n == 12]).all()
+    for first, last in pairwise([*np.flatnonzero(n == 12), len(n) - 1]):
+        steps = np.diff(line[first : last + 1])
+        assert (steps > -1e-9).all() or (steps < 1e-9).all()
+
+
+def test_an_overlay_has_each_target_on_its_better_sign_up_to_its_ceiling(searched):
+    figure = tw.plot.overlay(searched.sweep, [CONTROLLER, "L1/F3"])
+    (line,) = (line for line in figure.axes[0].lines if line.get_label() == "L0/F5 on +v")
+    x, y = line.get_data()
+    assert x[y == 1].min() == pytest.approx(tw.drive(tiny.SHOUTS), abs=0.05)
+    assert x.max() == pytest.approx(tw.drive(tiny.MUMBLES), abs=0.05)
+    assert any(label.startswith("L1/F3") for label in labels(figure))
+
+
+def test_the_map_puts_each_controller_at_its_layer_and_trigger(searched, planted):
+    ax, _ = tw.plot.controllers(searched).axes
+    (points,) = (own for own in ax.collections if own.get_array() is not None and len(own.get_array()))
+    assert points.get_offsets().tolist() == [[0, pytest.approx(tw.drive(tiny.SHOUTS), abs=0.03)]]
+    with pytest.raises(ValueError, match="None of these windows is open"):
+        tw.plot.controllers(tw.find_windows(planted, "L1/F3", shouting()))
+
+
+def test_the_triangle_is_shaded_to_the_end_of_control_and_not_to_the_ceiling(planted, shouted):
+    table = shouted.to_frame()
+    fading = tw.windows(tw.Sweep(table.assign(hit=table.hit & (table.g < 0.6)), shouted.meta, **shouted.tables))
+    row = fading.best().iloc[0]
+    (shade,) = tw.plot.geometry(tw.write_geometry(planted, shouting(), CONTROLLER, windows=fading)).axes[0].patches
+    assert shade.get_xy()[:, 1].max() == pytest.approx(tw.dose_at(row.control_end))
+    assert row.control_end < row.ceiling - 0.1

@@ -8,7 +8,6 @@ import typer
 import tl_window as tw
 from tl_window.cli.inputs import (
     asked_or_named,
-    behavior_named,
     features_in,
     numbers_in,
     on_prompts,
@@ -16,11 +15,12 @@ from tl_window.cli.inputs import (
     sampling_of,
     targets_named,
 )
+from tl_window.cli.next_steps import next_step
 from tl_window.cli.options import (
-    BEHAVIORS,
     DEFAULT_MODEL,
     TARGETS,
     AnyModel,
+    Ask,
     Behavior,
     Column,
     Device,
@@ -30,6 +30,7 @@ from tl_window.cli.options import (
     Model,
     Out,
     Prompts,
+    Regex,
     Sae,
     Sheet,
 )
@@ -45,14 +46,11 @@ app = typer.Typer(
 
 @app.command()
 def discover(
+    context: typer.Context,
     model: Model = DEFAULT_MODEL,
-    behavior: Annotated[str | None, typer.Option(help=BEHAVIORS, show_default="operator")] = None,
-    ask: Annotated[
-        str | None, typer.Option(help='In place of --behavior, a sentence such as "Answer with a poem."')
-    ] = None,
-    regex: Annotated[
-        str | None, typer.Option(help="What a reply that follows --ask contains.", show_default="the model judges")
-    ] = None,
+    behavior: Behavior = None,
+    ask: Ask = None,
+    regex: Regex = None,
     k: Annotated[int, typer.Option("--k", "-k", min=1, help="The most neurons that get their windows.")] = 20,
     layers: Layers = None,
     effort: Annotated[
@@ -77,13 +75,16 @@ def discover(
         among = features_in(sae, any_model)
         subject = load_subject(model, device, dtype, memory)
         result = tw.discover(subject, chosen, k, layers=band, among=among, effort=effort, out=out)
-    show(result, out)
+    show(result, out, next_step(context, result))
 
 
 @app.command()
 def scan(
+    context: typer.Context,
     model: Model = DEFAULT_MODEL,
-    behavior: Behavior = "operator",
+    behavior: Behavior = None,
+    ask: Ask = None,
+    regex: Regex = None,
     layers: Layers = None,
     neurons: Annotated[
         str | None, typer.Option(help="Neurons of each layer, such as 0:64.", show_default="all")
@@ -104,19 +105,22 @@ def scan(
     band, indices = numbers_in(layers, "--layers"), numbers_in(neurons, "--neurons")
     in_experts = numbers_in(experts, "--experts")
     with plain_errors(out):
-        chosen = on_prompts(behavior_named(behavior), prompts, column, sheet)
+        chosen = on_prompts(asked_or_named(ask, regex, behavior), prompts, column, sheet)
         chosen.need_detector()
         among = features_in(sae, any_model)
         subject = load_subject(model, device, dtype, memory)
         result = tw.scan(subject, chosen, band, indices, experts=in_experts, among=among, keep=keep, out=out)
-    show(result, out)
+    show(result, out, next_step(context, result))
 
 
 @app.command()
 def sweep(
+    context: typer.Context,
     targets: Annotated[list[str], typer.Argument(help=f"Targets: {TARGETS}")],
     model: Model = DEFAULT_MODEL,
-    behavior: Behavior = "operator",
+    behavior: Behavior = None,
+    ask: Ask = None,
+    regex: Regex = None,
     g: Annotated[
         list[float] | None,
         typer.Option("--g", "-g", help="A signed dose in budgets; repeat it for more.", show_default="the ladder"),
@@ -135,16 +139,18 @@ def sweep(
 ) -> None:
     """Dose some neurons or vectors up the whole ladder, and keep every reply."""
     with plain_errors(out):
-        chosen = on_prompts(behavior_named(behavior), prompts, column, sheet)
+        chosen = on_prompts(asked_or_named(ask, regex, behavior), prompts, column, sheet)
         found = targets_named(targets)
         sampling = sampling_of(temperature, top_p, samples, seed)
         subject = load_subject(model, device, dtype, memory)
         swept = tw.sweep(subject, found, chosen, g or None, mode=None, controls=3, out=out, **vars(sampling))
+        has_windows = swept.settings.behavior.detect is not None and swept.to_frame().g.any()
+        result = tw.windows(swept) if has_windows else swept
         if out and is_first_process():
             swept.to_csv(out / "sweep.csv")
-        has_windows = chosen.detect is not None and swept.to_frame().g.any()
-        result = tw.windows(swept) if has_windows else swept
-    show(result, out)
+            if isinstance(result, tw.Windows):
+                tw.plot.report(result, out / "report.html", subject=subject)
+    show(result, out, next_step(context, result))
 
 
 @app.command()

@@ -10,7 +10,11 @@ BEHAVIORS = "operator, language:CODE, framing, json, sort_direction, numbered_li
 TARGETS = "a neuron such as L21/F2122 or L12/E3/F40, or a vector's .gguf or .safetensors file."
 
 Model = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
-Behavior = Annotated[str, typer.Option(help=BEHAVIORS)]
+Behavior = Annotated[str | None, typer.Option(help=BEHAVIORS, show_default="operator")]
+Ask = Annotated[str | None, typer.Option(help='In place of --behavior, a sentence such as "Answer with a poem."')]
+Regex = Annotated[
+    str | None, typer.Option(help="What a reply that follows --ask contains.", show_default="the model judges")
+]
 Prompts = Annotated[
     Path | None,
     typer.Option(

@@ -56,11 +56,14 @@ def load_subject(model: str, device: str | None, dtype: str | None, gibibytes: f
     return tw.calibrate(loaded, memory=None if gibibytes is None else gibibytes * 2**30)
 
 
-def show(result: "tw.Result", out: Path | None) -> None:
+def show(result: "tw.Result", out: Path | None, next_step: str = "") -> None:
     if not is_first_process():
         return
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold characters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    typer.echo(repr(result).replace("in .to_frame()", f"in {out}" if out else "are written with --out"))
+    typer.echo(repr(result).replace("in .to_frame()", f"in {out}" if out else "written with --out"))
     if out:
-        typer.echo(f"Results are in {out}")
+        report = out / "report.html"
+        typer.echo(f"Results are in {out}" + (f"; open {report} in a browser" if report.exists() else ""))
+    if next_step:
+        typer.echo(f"\n{next_step}")

@@ -15,7 +15,7 @@ from tl_window.plot.pages import save_page
 from tl_window.ranking.probes import probe_dose
 from tl_window.storage.files import PathLike
 from tl_window.storage.result import Result
-from tl_window.studies.contexts import Activity
+from tl_window.studies.contexts import activities
 from tl_window.studies.vocabulary import promoted_tokens
 
 MULTIPLES = (-2, -1, -0.5, 0, 0.5, 1, 2)  # the replies' doses, as multiples of the one that just moves the model's text
@@ -61,8 +61,7 @@ def describe(
     check_count("horizon", horizon, least=0)
     check_count("k", k)
     found = subject.target(target)
-    activity = Activity(subject, found, k)
-    activity.read(VARIED_PROMPTS if texts is None else texts, horizon)
+    (activity,) = activities(subject, [found], VARIED_PROMPTS if texts is None else texts, horizon, k)
     details = {"target": str(found), "budget": subject.budget(found), "texts": activity.texts, "horizon": horizon}
     return Description(
         activity.ranges(),

@@ -4,8 +4,8 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ import pandas as pd
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
+from tl_window.core.progress import Progress
 from tl_window.core.targets import Branch, both_signs
 from tl_window.core.wording import worded
 from tl_window.jobs.screening import Screening
@@ -34,6 +35,9 @@ from tl_window.storage.files import PathLike
 # Every strong pilot gets its window. Fair ones fill up to the first count, and any that hit at all up to the second.
 FAIR_FINALISTS, ANY_FINALISTS = 8, 3
 FAIR_SHARE = 0.7  # of the level
+# For the progress bar: each stage's usual time, in hundredths of a whole run. The last is for one window.
+EXAMPLES_TIME, SCREEN_TIME, FAVOURITES_TIME, PROBES_TIME, PILOTS_TIME, WINDOW_TIME = 3, 6, 5, 18, 20, 6
+REPORT_SHARE = 0.2  # of the windows' time
 
 
 @checked
@@ -74,51 +78,83 @@ def discover(
     details = {"k": k, "layers": band, "effort": effort, "controls": controls, **features.details}
     planned = Experiment.of(subject, measured_on(behavior, tested), "discover", gate, cut_loops=True, **details)
 
-    with recorded(planned, out) as experiment:
-        # One batch of undosed replies serves every stage.
-        together = experiment.asking([*tested, *selection, *first_contrast_prompts(experiment.behavior)])
-        together.replies(together.on_every_prompt())
-        baseline = experiment.baseline()
-        if baseline_fault(undosed_table(baseline, experiment.settings), experiment.settings):
-            anyone = both_signs(features.targets(list(features.ids[features.budgets().isfinite().numpy()][:1])))
-            return finished(experiment, verify(experiment, baseline, anyone, controls))  # the verdict says why
-
-        replies = contrast_replies(experiment)
+    choosing_time = EXAMPLES_TIME + SCREEN_TIME + FAVOURITES_TIME + (PROBES_TIME + PILOTS_TIME) * effort**0.5
+    with (
+        recorded(planned, out) as experiment,
+        Progress("discovering", choosing_time + WINDOW_TIME * min(k, FAIR_FINALISTS)) as progress,
+    ):
+        with progress.part(EXAMPLES_TIME, "undosed replies"):
+            # One batch of them serves every stage.
+            together = experiment.asking([*tested, *selection, *first_contrast_prompts(experiment.behavior)])
+            together.replies(together.on_every_prompt())
+            if baseline_fault(undosed_table(experiment.baseline(), experiment.settings), experiment.settings):
+                anyone = both_signs(features.targets(list(features.ids[features.budgets().isfinite().numpy()][:1])))
+                return finished(experiment, verify(experiment, anyone, controls))  # the verdict says why
+            replies = contrast_replies(experiment)
         if not replies.is_shown:
             caution = _never_shown(replies)
             warnings.warn(caution, stacklevel=3)
             experiment = replace(experiment, settings=experiment.settings.with_details(caution=caution))
-        screening = Screening(experiment, features, replies, selection)
-        onset = int(np.median([onset for onset in replies.onsets if onset])) if replies.is_shown else None
-        run_pilots = partial(pilot, experiment.asking(selection), g=screening.dose, onset=onset)
-        news = News()
 
-        # The probes take long, so a few favourites go first. Most of their replies are needed later anyway.
+        news = News()
+        finalists, pilots, counts = _choose(
+            Screening(experiment, features, replies, selection), k, effort, news, progress
+        )
+
+        windows_time = WINDOW_TIME * len(finalists)
+        report_time = 0 if out is None else REPORT_SHARE * windows_time
+        progress.expect(windows_time + report_time)
+        with progress.part(windows_time, "finding windows"):
+            found = verify(experiment, finalists, controls, news)
+        counts["controllers"] = len(found.controllers)
+        funnel = pd.DataFrame({"stage": list(counts), "kept": list(counts.values())})
+        with progress.part(report_time, "writing the report"):
+            return finished(experiment, found, funnel=funnel, pilots=pilots)
+
+
+class _Choice(NamedTuple):
+    """The branches that get windows, the pilots that chose them, and how many each stage kept."""
+
+    finalists: list[Branch]
+    pilots: pd.DataFrame
+    counts: dict[str, int]
+
+
+def _choose(screening: Screening, k: int, effort: float, news: News, progress: Progress) -> _Choice:
+    experiment, features, replies = screening.experiment, screening.features, screening.replies
+    level = experiment.behavior.level
+    onset = int(np.median([onset for onset in replies.onsets if onset])) if replies.is_shown else None
+
+    def run_pilots(branches: Sequence[Branch]) -> pd.DataFrame:
+        return pilot(experiment.asking(screening.selection), branches, g=screening.dose, onset=onset)
+
+    # The probes take long, so a few favourites go first. Most of their replies are needed later anyway.
+    with progress.part(SCREEN_TIME, "screening"):
         favourites = screening.favourites()
-        favourite = _strongest(favourites, run_pilots(favourites), behavior.level)
+    with progress.part(FAVOURITES_TIME):
+        favourite = _strongest(favourites, run_pilots(favourites), level)
         news.look_ahead(experiment, favourite)
 
+    with progress.part(PROBES_TIME * effort**0.5, "probing"):
         listed = screening.shortlist(effort)
-        branches = features.branches(listed.best)
+    branches = features.branches(listed.best)
+    with progress.part(PILOTS_TIME * effort**0.5, "piloting"):
         pilots = listed.best.join(run_pilots(branches), how="inner")
-        news.look_ahead(experiment, _strongest(branches, pilots, behavior.level))
+        news.look_ahead(experiment, _strongest(branches, pilots, level))
 
-        ranked = [branches[i] for i in _finalists(pilots, behavior.level)]
-        finalists = _of_first_targets(ranked, k)
-        if not set(favourite) <= set(finalists):  # it may have been announced
-            finalists = _of_first_targets(list(dict.fromkeys([*favourite, *ranked])), k)
-        found = verify(experiment, baseline, finalists, controls, news)
-        counts = {
-            experiment.settings.candidates: len(features),
-            "shortlisted": listed.shortlisted,
-            "probed": listed.probed,
-            "piloted": len(pilots),
-            "hit": int((pilots.hits > 0).sum()),
-            "searched": len(finalists),
-            "controllers": len(found.controllers),
-        }
-        funnel = pd.DataFrame({"stage": list(counts), "kept": list(counts.values())})
-        return finished(experiment, found, funnel=funnel, pilots=pilots)
+    ranked = [branches[i] for i in _finalists(pilots, level)]
+    finalists = _of_first_targets(ranked, k)
+    if not set(favourite) <= set(finalists):  # it may have been announced
+        finalists = _of_first_targets(list(dict.fromkeys([*favourite, *ranked])), k)
+    counts = {
+        experiment.settings.candidates: len(features),
+        "shortlisted": listed.shortlisted,
+        "probed": listed.probed,
+        "piloted": len(pilots),
+        "hit": int((pilots.hits > 0).sum()),
+        "searched": len(finalists),
+    }
+    return _Choice(finalists, pilots, counts)
 
 
 def _never_shown(replies: ContrastReplies) -> str:

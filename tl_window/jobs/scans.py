@@ -26,6 +26,8 @@ from tl_window.model.subject import Layers, Subject
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
 
+REPLIES_FOR_A_WINDOW = 60  # on one sign, roughly
+
 
 @checked
 def scan(
@@ -71,22 +73,29 @@ def scan(
         details["experts"] = whole_numbers("experts", experts)
     planned = Experiment.of(subject, behavior, "scan", gate, cut_loops=True, **details, **features.details)
 
-    with recorded(planned, out) as experiment:
-        baseline = experiment.baseline()
-        if baseline_fault(undosed_table(baseline, experiment.settings), experiment.settings):
-            # No neuron need be tried: the verdict says why.
-            return finished(experiment, verify(experiment, baseline, both_signs(everyone[:1]), controls))
-        undosed_hits = {each.request.prompt for each in baseline if each.controlled}
-        scan_doses = scan_doses_for(experiment, undosed_hits, prompts_per_dose)
-        score_of = scorer_for(experiment, scan_doses, undosed_hits, probe)
+    # A window costs the progress bar as much as this many tries.
+    window_cost = 2 * REPLIES_FOR_A_WINDOW / rows_per_neuron
+    most_survivors = min(keep * len(features.layers), len(everyone))
+    description = f"scanning {len(everyone):,} {planned.settings.candidates}"
+    with (
+        recorded(planned, out) as experiment,
+        Progress(description, len(everyone) + window_cost * most_survivors) as progress,
+    ):
+        with progress.part(0):
+            baseline = experiment.baseline()
+            if baseline_fault(undosed_table(baseline, experiment.settings), experiment.settings):
+                # No neuron need be tried: the verdict says why.
+                return finished(experiment, verify(experiment, both_signs(everyone[:1]), controls))
+            undosed_hits = {each.request.prompt for each in baseline if each.controlled}
+            scan_doses = scan_doses_for(experiment, undosed_hits, prompts_per_dose)
+            score_of = scorer_for(experiment, scan_doses, undosed_hits, probe)
 
         tables = [_score_table([], [])]
-        with Progress(f"scanning {len(everyone):,} {planned.settings.candidates}", len(everyone)) as progress:
-            for batch in even_batches(everyone, max(experiment.batch_size // rows_per_neuron, 1)):
-                with progress.part(len(batch)):
-                    scores = score_of(batch)
-                tables.append(_score_table(batch, scores))
-                experiment.store.scanned.add(tables[-1])
+        for batch in even_batches(everyone, max(experiment.batch_size // rows_per_neuron, 1)):
+            with progress.part(len(batch)):
+                scores = score_of(batch)
+            tables.append(_score_table(batch, scores))
+            experiment.store.scanned.add(tables[-1])
         scanned = pd.concat(tables, ignore_index=True)
 
         scoring = scanned[scanned.score > 0]
@@ -94,8 +103,10 @@ def scan(
         counted = replace(
             experiment, settings=experiment.settings.with_details(scanned=len(scanned), scored=len(scoring))
         )
-        found = verify(counted, baseline, both_signs(features.targets(list(survivors.target))), controls)
-        return finished(counted, found, scanned=scanned)
+        progress.expect(window_cost * len(survivors))
+        with progress.part(window_cost * len(survivors), "finding windows"):
+            found = verify(counted, both_signs(features.targets(list(survivors.target))), controls)
+            return finished(counted, found, scanned=scanned)
 
 
 def _checked_numbers(features: FeatureSet, neurons: Iterable[int] | None) -> list[int] | None:

@@ -7,11 +7,10 @@ import pandas as pd
 from tl_window.core.progress import announce
 from tl_window.core.targets import Branch
 from tl_window.measure.experiments import Experiment
-from tl_window.measure.requests import ScoredReply
-from tl_window.measure.search import looks_open_near, search
-from tl_window.measure.specificity import examined
-from tl_window.measure.window_tables import Windows, windows
-from tl_window.plot.reports import report
+from tl_window.measure.search import looks_open_near, search_windows
+from tl_window.measure.window_tables import Windows
+from tl_window.plot.report_readings import read_by_model
+from tl_window.plot.reports import write_report
 from tl_window.plot.style import branch_name
 
 
@@ -33,27 +32,23 @@ class News:
                 self.tell(branch)
 
 
-def verify(
-    experiment: Experiment,
-    baseline: Sequence[ScoredReply],
-    candidates: Sequence[Branch],
-    n_controls: int,
-    news: News | None = None,
-) -> Windows:
+def verify(experiment: Experiment, candidates: Sequence[Branch], n_controls: int, news: News | None = None) -> Windows:
     """The candidates' windows, ranked, with `n_controls` matched neurons dosed for each open one."""
-    targets = list(dict.fromkeys(branch.target for branch in candidates))
-    searched = search(experiment, baseline, candidates, when_open=(news or News()).tell)
-    found = windows(examined(experiment, searched, targets, n_controls)).ranked()
+    found = search_windows(experiment, candidates, n_controls, when_open=(news or News()).tell).ranked()
+    names = dict.fromkeys(str(branch.target) for branch in candidates)
     table = found.to_frame()
-    table["candidate"] = table.target.map({str(target): place for place, target in enumerate(targets, 1)})
+    table["candidate"] = table.target.map({name: place for place, name in enumerate(names, 1)})
     return Windows(table, found.settings, **found.tables)
 
 
 def finished(experiment: Experiment, found: Windows, **tables: pd.DataFrame) -> Windows:
     """The job's result, with its own `tables`. It is written to the run's folder, if there is one."""
     result = Windows(found.to_frame(), found.settings, **found.tables, **tables)
+    if not experiment.store.lasts:
+        return result
+    readings = read_by_model(experiment, result)  # every process takes part, though only the first has the folder
     if folder := experiment.store.folder:
         result.to_csv(folder / "windows.csv")
-        report(result, folder / "report.html")
+        write_report(result, readings, folder / "report.html")
         result.save(folder / "windows.parquet")  # last, since it marks the run as finished
     return result

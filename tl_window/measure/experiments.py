@@ -31,6 +31,7 @@ from tl_window.storage.processes import Processes
 from tl_window.storage.store import Store, without_residuals
 
 T = TypeVar("T")
+GATING_SHARE = 0.2  # of a gated reply's time, for the progress bar
 Condition = tuple[Mapping[str, object], Sequence[Dose | Pin]]  # the labels of some rows, and their doses
 
 
@@ -119,9 +120,11 @@ class Experiment:
         distinct = list(dict.fromkeys(requests))
         with Progress(description, len(distinct)) as progress:
             for batch in self._batches(distinct):
-                with progress.part(len(batch)):
+                gating = GATING_SHARE * len(batch) if gated else 0
+                with progress.part(len(batch) - gating):
                     made = self.replies(batch)
-                    if gated:
+                if gated:
+                    with progress.part(gating):
                         coherent.update(zip(batch, self.coherent(batch, made), strict=True))
                 replies.update(zip(batch, map(without_residuals, made), strict=True))
         hits = dict(zip(replies, self.hits(list(replies), list(replies.values())), strict=True))

@@ -7,10 +7,12 @@ from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_rows
 from tl_window.core.doses import Mode, Positions, as_floats, check_dose
 from tl_window.core.geometry import ladder
+from tl_window.core.progress import Progress
 from tl_window.core.sampling import Sampling
 from tl_window.core.targets import Targets
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.recording import recorded
+from tl_window.measure.requests import Request, ScoredReply
 from tl_window.measure.specificity import examined
 from tl_window.measure.sweeps import Sweep, assemble, checked_targets, register_targets
 from tl_window.model.subject import Subject
@@ -70,16 +72,29 @@ def sweep(
         acting = [dose for dose in doses if dose != 0 or mode == "pin"]
         given = [experiment.dose(target, dose) for target in found for dose in acting]
         requests = [request for dose in given for request in experiment.on_every_prompt(dose)]
-        if len(requests) > subject.engine.batch_rows:
-            # A fault in the detector should show on the first replies, not after the last.
-            baseline = experiment.baseline()
-            dosed = experiment.run(requests, "sweeping")
-        else:
-            undosed = experiment.on_every_prompt()
-            scored = experiment.run(undosed + requests, "sweeping")
-            baseline, dosed = scored[: len(undosed)], scored[len(undosed) :]
-        swept = assemble(experiment, baseline, dosed, about_targets, with_zero=len(acting) < len(doses))
-        result = examined(experiment, swept, found, controls)
+        examining = len(found) * len(behavior.prompts)  # about one more dose of each
+        with Progress("sweeping", len(requests) + examining) as progress:
+            with progress.part(len(requests)):
+                baseline, dosed = _run_beside_baseline(experiment, requests)
+            swept = assemble(experiment, baseline, dosed, about_targets, with_zero=len(acting) < len(doses))
+            with progress.part(examining, "examining windows"):
+                result = examined(experiment, swept, found, controls)
         if folder := experiment.store.folder:
             result.save(folder / "sweep.parquet")
     return result
+
+
+def _run_beside_baseline(
+    experiment: Experiment, requests: list[Request]
+) -> tuple[list[ScoredReply], list[ScoredReply]]:
+    """The undosed replies, and those to the `requests`."""
+    undosed = experiment.on_every_prompt()
+    if len(requests) <= experiment.subject.engine.batch_rows:
+        scored = experiment.run(undosed + requests, "sweeping")
+        return scored[: len(undosed)], scored[len(undosed) :]
+    # A fault in the detector should show on the first replies, not after the last.
+    with Progress("sweeping", len(undosed) + len(requests)) as progress:
+        with progress.part(len(undosed)):
+            baseline = experiment.baseline()
+        with progress.part(len(requests)):
+            return baseline, experiment.run(requests, "sweeping")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from tl_window.core.progress import Progress
 from tl_window.core.stats import Floats, Ints
 from tl_window.core.targets import Branch
 from tl_window.measure.experiments import Experiment
@@ -33,20 +34,31 @@ def pilot(selection: Experiment, branches: Sequence[Branch], g: float, onset: in
     doses = g * np.array(MULTIPLES)
 
     wave = max(round(WAVE * len(branches)), SMALLEST_WAVE)
-    hits = _hits(short, branches[: max(round(FIRST_WAVE * len(branches)), 2 * wave)], doses)
-    while len(hits) < len(branches) and _is_worth_going_on(hits, wave):
-        hits = np.concatenate([hits, _hits(short, branches[len(hits) :][:wave], doses)])
-    middle = np.exp(hits @ np.log(doses) / np.where(hits.any(1), hits.sum(1), np.nan))
-    signs = np.array([branch.sign for branch in branches[: len(hits)]])
-    table = pd.DataFrame({"hits": hits.sum(1), "g": (signs * middle).round(3), "rate": np.nan})
+    first_wave = max(round(FIRST_WAVE * len(branches)), 2 * wave)
+    with Progress("piloting", len(branches) + wave) as progress:
+        with progress.part(min(first_wave, len(branches))):
+            hits = _hits(short, branches[:first_wave], doses)
+        while len(hits) < len(branches) and _is_worth_going_on(hits, wave):
+            with progress.part(min(wave, len(branches) - len(hits))):
+                hits = np.concatenate([hits, _hits(short, branches[len(hits) :][:wave], doses)])
+        table = _tally(hits, branches, doses)
 
-    best = table[table.hits > 0].sort_values("hits", ascending=False, kind="stable")
-    chosen = best.index[: max(round(RETRIED * len(branches)), 2 * wave)]
-    longer = short.asking(short.behavior.prompts, min(horizon + SLACK, selection.behavior.horizon))
-    again = [request for i in chosen for request in longer.on_every_prompt(longer.dose(branches[i].target, table.g[i]))]
-    passed = longer.controlled(again, "piloting again")
+        best = table[table.hits > 0].sort_values("hits", ascending=False, kind="stable")
+        chosen = best.index[: max(round(RETRIED * len(branches)), 2 * wave)]
+        longer = short.asking(short.behavior.prompts, min(horizon + SLACK, selection.behavior.horizon))
+        middles = [longer.dose(branches[i].target, table.g[i]) for i in chosen]
+        again = [request for dose in middles for request in longer.on_every_prompt(dose)]
+        progress.expect(len(chosen))
+        with progress.part(len(chosen)):
+            passed = longer.controlled(again, "piloting again")
     table.loc[chosen, "rate"] = np.reshape(passed, (-1, len(longer.prompt_ids))).mean(1)
     return table
+
+
+def _tally(hits: Ints, branches: Sequence[Branch], doses: Floats) -> pd.DataFrame:
+    middle = np.exp(hits @ np.log(doses) / np.where(hits.any(1), hits.sum(1), np.nan))
+    signs = np.array([branch.sign for branch in branches[: len(hits)]])
+    return pd.DataFrame({"hits": hits.sum(1), "g": (signs * middle).round(3), "rate": np.nan})
 
 
 def _is_worth_going_on(hits: Ints, wave: int) -> bool:

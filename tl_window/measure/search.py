@@ -1,13 +1,14 @@
 """Find windows while running only the replies that decide an edge."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
 from statistics import fmean
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count, check_rows
 from tl_window.core.doses import Mode, Positions
+from tl_window.core.progress import Progress
 from tl_window.core.sampling import Sampling
 from tl_window.core.targets import Branch, Targets, both_signs
 from tl_window.measure.experiments import Experiment
@@ -22,6 +23,10 @@ from tl_window.measure.window_tables import Windows, windows
 from tl_window.model.subject import Subject
 from tl_window.scoring.gates import Gate
 from tl_window.storage.files import PathLike
+
+# For the progress bar: the doses that a branch usually tries, and how many of those get every prompt.
+USUAL_DOSES, USUAL_FULL_DOSES, USUAL_FULL_DOSES_IF_OPEN = 15, 2, 6
+SEARCH_SHARE = 0.85  # of the time for a window; the rest goes to its controls
 
 
 class _BranchSearch:
@@ -46,6 +51,13 @@ class _BranchSearch:
 
     def looks_open(self) -> bool:
         return bool(self.outcomes().lowest_control().max() >= self._experiment.behavior.level)
+
+    def replies_expected(self, policy: Policy, asked: int) -> float:
+        """About how many replies are still to come, the `asked` ones among them."""
+        full_doses = USUAL_FULL_DOSES_IF_OPEN if self.looks_open() else USUAL_FULL_DOSES
+        prompts = USUAL_DOSES * policy.first_prompts + full_doses * len(self._experiment.prompt_ids)
+        usual = prompts * self._experiment.settings.sampling.samples
+        return max(usual - len(self.dosed), 1.5 * asked)
 
     def next_requests(self, policy: Policy) -> Iterator[tuple[int, Request]]:
         outcomes = self.outcomes()
@@ -78,19 +90,36 @@ def search(
     searches = {branch: _BranchSearch(experiment, branch, baseline) for branch in branches}
     unopened = list(searches)
 
-    for round_number in count(1):
-        for opened in [branch for branch in unopened if searches[branch].looks_open()]:
-            unopened.remove(opened)
-            when_open(opened)
-
-        asked = [(own, number, request) for own in searches.values() for number, request in own.next_requests(policy)]
-        if not asked:
-            break
-        answers = experiment.run([request for _, _, request in asked], f"search, round {round_number}")
-        for (own, number, _), scored in zip(asked, answers, strict=True):
-            own.dosed.append((number, scored))
+    with Progress("searching", 0) as progress:
+        while asked := [(own, *each) for own in searches.values() for each in own.next_requests(policy)]:
+            counts = Counter(own for own, _, _ in asked)
+            progress.expect(sum(own.replies_expected(policy, count) for own, count in counts.items()))
+            with progress.part(len(asked)):
+                answers = experiment.run([request for _, _, request in asked], "searching")
+            for (own, number, _), scored in zip(asked, answers, strict=True):
+                own.dosed.append((number, scored))
+            for opened in [branch for branch in unopened if searches[branch].looks_open()]:
+                unopened.remove(opened)
+                when_open(opened)
     dosed = [scored for own in searches.values() for _, scored in own.dosed]
     return assemble(experiment, baseline, dosed, about_targets)
+
+
+def search_windows(
+    experiment: Experiment,
+    branches: Sequence[Branch],
+    n_controls: int,
+    when_open: Callable[[Branch], object] = lambda branch: None,
+) -> Windows:
+    """The branches' windows, with `n_controls` matched neurons dosed for each open one."""
+    targets = list(dict.fromkeys(branch.target for branch in branches))
+    with Progress("finding windows", 1) as progress:
+        with progress.part(0):
+            baseline = experiment.baseline()
+        with progress.part(SEARCH_SHARE):
+            searched = search(experiment, baseline, branches, when_open)
+        with progress.part(1 - SEARCH_SHARE):
+            return windows(examined(experiment, searched, targets, n_controls))
 
 
 def looks_open_near(experiment: Experiment, branch: Branch, g: float) -> bool:
@@ -148,8 +177,7 @@ def find_windows(
         controls=controls,
     )
     with recorded(planned, out) as experiment:
-        searched = search(experiment, experiment.baseline(), both_signs(found))
-        result = windows(examined(experiment, searched, found, controls))
+        result = search_windows(experiment, both_signs(found), controls)
         if folder := experiment.store.folder:
             result.save(folder / "windows.parquet")
     return result

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from tl_window.core.progress import Progress
 from tl_window.core.targets import Target
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.requests import Request
@@ -39,8 +40,12 @@ def examined(experiment: Experiment, sweep: Sweep, targets: Sequence[Target], n_
     opened = open_responses(sweep)
     if not opened:
         return sweep
-    sweep = with_topicality(experiment, sweep, opened)
-    return _with_controls(experiment, sweep, opened, targets, n_controls) if n_controls else sweep
+    peaks = [(own.target, own.g[peak_dose(own, experiment.settings.criteria)]) for own in opened]
+    with Progress("examining windows", 1 + n_controls) as progress:
+        with progress.part(1):
+            sweep = with_topicality(experiment, sweep, peaks)
+        with progress.part(n_controls):
+            return _with_controls(experiment, sweep, opened, targets, n_controls) if n_controls else sweep
 
 
 def _with_controls(

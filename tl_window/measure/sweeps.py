@@ -93,10 +93,15 @@ class Sweep(Result, kind="Sweep"):
 
     def dose(self, target: TargetLike, g: float) -> Dose:
         """A dose of one of the targets, given as this sweep gave it."""
+        mode = self.dose_mode(target)
+        return Dose(self.target(target), g, mode, self.settings.start, positions=self.settings.positions)
+
+    def dose_mode(self, target: TargetLike) -> Mode:
+        """How this sweep dosed one of its targets."""
         modes = self.tables["targets"].set_index("target")["mode"]
         if str(target) not in modes:
             raise ValueError(f"This result has no target {target}. It has: {', '.join(modes.index[:10]) or 'none'}.")
-        return Dose(self.target(target), g, modes[str(target)], self.settings.start, positions=self.settings.positions)
+        return modes[str(target)]
 
     def only(self, targets: Sequence[TargetLike]) -> "Sweep":
         """The replies of some of the targets, in that order."""

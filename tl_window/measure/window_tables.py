@@ -19,13 +19,16 @@ from tl_window.measure.responses import DoseResponse, dose_responses
 from tl_window.measure.sweeps import CONTROL_REPLIES, Coordinate, Sweep
 from tl_window.measure.tables import gated
 from tl_window.measure.verdicts import UNMEASURED, Verdict, baseline_fault, fault_reason, peak_dose, verdict_of
+from tl_window.storage.display import WholeTable
 from tl_window.storage.result import Result
+
+UNITS = "trigger to ceiling are doses, as cosines. peak is a share of the prompts, and g its dose in budgets."
 
 
 class Windows(Result, kind="Windows"):
-    """A row per target and sign. `trigger`, `control_end` and `ceiling` are cosines, and `peak` is the highest
-    share of prompts both hit and coherent, at the dose `g`. An edge that was not reached is NaN, and then lies
-    above its `_above` column. `_low` and `_high` bound an interval. `sweep` has the replies.
+    """A row per target and sign. `trigger`, `peak_at`, `control_end` and `ceiling` are doses, as cosines. `peak` is
+    the highest share of prompts both hit and coherent, and `g` its dose in budgets. An edge that was not reached is
+    NaN, and then lies above its `_above` column. `_low` and `_high` bound an interval. `sweep` has the replies.
 
     At the peak, `control_rate` is how often matched random neurons hit, `on_topic` the share of hits that answer
     their own prompt, `distinct` the share of distinct replies, and `sample` a typical hit. Where an expert's
@@ -38,6 +41,7 @@ class Windows(Result, kind="Windows"):
         "sign",
         "verdict",
         "trigger",
+        "peak_at",
         "control_end",
         "ceiling",
         "peak",
@@ -54,7 +58,7 @@ class Windows(Result, kind="Windows"):
         tables = {name: self.tables[name] for name in ("baseline", "targets", CONTROL_REPLIES) if name in self.tables}
         return Sweep(self.tables["replies"], self.settings, **tables)
 
-    def replies(self, target: TargetLike, g: float | None = None) -> pd.DataFrame:
+    def replies(self, target: TargetLike, g: float | None = None) -> WholeTable:
         """One target's replies, whole, as a table; with `g`, those at the dose nearest to it."""
         rows = self.tables["replies"][self.tables["replies"].target == str(target)]
         if rows.empty:
@@ -62,7 +66,7 @@ class Windows(Result, kind="Windows"):
             raise ValueError(f"These windows have no replies of {target}. They have those of: {dosed}.")
         if g is not None:
             rows = rows[rows.g == rows.g[(rows.g - g).abs().idxmin()]]
-        return rows.drop(columns="cuts").reset_index(drop=True)
+        return WholeTable(rows.drop(columns="cuts").reset_index(drop=True))
 
     @property
     def controllers(self) -> list[str]:
@@ -95,13 +99,42 @@ class Windows(Result, kind="Windows"):
             text += f", {undetermined} undetermined"
         if len(self) and undetermined == len(self):
             text += f". {Verdict.UNDETERMINED.reason}"
+        caution = self.settings.details.get("caution")
+        return f"{text}. {caution}" if caution else text
+
+    @property
+    def funnel(self) -> dict[str, int]:
+        """How many candidates each stage of a discovery or a scan kept; empty for other windows."""
         details = self.settings.details
-        if "scanned" in details:
-            text = f"{details['scanned']:,} {self.settings.candidates} scanned, {details['scored']:,} scored; {text}"
         if "funnel" in self.tables:
-            stages = ", ".join(f"{row.kept:,} {row.stage}" for row in self.tables["funnel"][:-1].itertuples())
-            text = f"{stages}; {text}"
-        return f"{text}. {details['caution']}" if details.get("caution") else text
+            return dict(zip(self.tables["funnel"].stage, self.tables["funnel"].kept.tolist(), strict=True))
+        if "scanned" not in details:
+            return {}
+        return {
+            f"{self.settings.candidates} scanned": self.settings.detail("scanned", int),
+            "scored": self.settings.detail("scored", int),
+            "searched": self._table.target.nunique(),
+            "controllers": len(self.controllers),
+        }
+
+    def _shown_rows(self) -> pd.DataFrame:
+        """A search for controllers shows those alone, if it found any."""
+        is_open = self._table.verdict == Verdict.OPEN
+        if self.funnel and is_open.any():
+            return self._table[is_open].drop(columns="control_end")  # so that a row fits a terminal's line
+        return self._table
+
+    def _notes(self) -> list[str]:
+        notes = []
+        folded = self._table.verdict.drop(self._shown_rows().index).value_counts()
+        if len(folded):
+            verdicts = ", ".join(f"{count} {verdict}" for verdict, count in folded.items())
+            notes.append(f"Not open, and in .to_frame(): {verdicts}.")
+        if (self._table.verdict == Verdict.OPEN).any():
+            notes.append(UNITS)
+        if self.funnel:
+            notes.append(f"Funnel: {', '.join(f'{kept:,} {stage}' for stage, kept in self.funnel.items())}.")
+        return notes
 
     def edge_in(self, edge: str, coordinate: Coordinate) -> pd.Series:
         """An edge of every branch in one coordinate. A measured edge becomes that of the injection that reaches it."""
@@ -124,6 +157,15 @@ class Windows(Result, kind="Windows"):
         return Windows(self._table.loc[order], self.settings, **self.tables)
 
 
+COLUMNS_OF_NO_ROWS = [
+    *(name for name in Windows.shown if name != "routed"),
+    "distinct",
+    "controls",
+    "controls_open",
+    "width",
+]
+
+
 @checked
 def windows(sweep: Sweep, level: float | None = None) -> Windows:
     """Each target's window on each sign, with edges in cosine. `level` overrides the behaviour's own."""
@@ -137,13 +179,7 @@ def windows(sweep: Sweep, level: float | None = None) -> Windows:
         raise ValueError("This sweep has only dose 0. Read its .rates(), or sweep other doses too for a window.")
     fault = fault_of(sweep.tables["baseline"], settings)
     rows = [window_row(response, fault, settings) for response in dose_responses(sweep)]
-    table = (
-        pd.DataFrame(rows)
-        if rows
-        else pd.DataFrame(columns=[*Windows.shown, "distinct", "controls", "controls_open", "width"]).drop(
-            columns="routed"
-        )
-    )
+    table = pd.DataFrame(rows) if rows else pd.DataFrame(columns=COLUMNS_OF_NO_ROWS)
     table = table.astype({"controls": "Int64", "controls_open": "Int64"})
     return Windows(table, settings, replies=sweep.to_frame(), **sweep.tables)
 
@@ -183,6 +219,7 @@ def window_row(response: DoseResponse, fault: Verdict | None, settings: Settings
         "verdict": str(verdict),
         **edges,
         "peak": control[peak],
+        "peak_at": response.cosine[peak] if peak > 0 else np.nan,
         "g": response.g[peak] if peak > 0 else np.nan,
         **at_peak(response, peak, settings),
         **bounds,

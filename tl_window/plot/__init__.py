@@ -2,6 +2,7 @@
 
 from tl_window.plot.dispatch import figure
 from tl_window.plot.dose_response import overlay, window
+from tl_window.plot.maps import controllers
 from tl_window.plot.ranking import geometry, margin, rankers
 from tl_window.plot.reports import report
 from tl_window.plot.studies import audit, ceiling, drive, rates
@@ -11,6 +12,7 @@ from tl_window.plot.token_views import tokens
 __all__ = [
     "audit",
     "ceiling",
+    "controllers",
     "drive",
     "durations",
     "figure",

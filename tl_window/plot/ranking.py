@@ -100,18 +100,16 @@ def geometry(result: WriteGeometry) -> Figure:
 
 
 def _triangle(ax: Axes, row: pd.Series) -> None:
-    edges = [
-        (label, c, colour)
-        for label, c, colour in (("trigger", row.trigger, GREEN), ("ceiling", row.ceiling, RED))
-        if 0 < c < 1
-    ]
-    heights = [float(dose_at(cosine)) for _, cosine, _ in edges]
     g = abs(row.g)
-    for (label, cosine, colour), height in zip(edges, heights, strict=True):
-        ax.plot([0, 1], [0, height], color=colour, linestyle="-" if label == "trigger" else "-.", linewidth=1.2)
-        ax.text(1.03, height, f"{label}\ncos θ = {cosine:.2f}", va="center", fontsize=9)
-    if len(heights) == 2:
-        ax.fill([0, 1, 1], [0, *heights], color=GREEN, alpha=0.16, linewidth=0)
+    heights = {}
+    for edge, colour, dashes in (("trigger", GREEN, "-"), ("control_end", GREEN, ":"), ("ceiling", RED, "-.")):
+        if 0 < row.get(edge, np.nan) < 1:  # format 1 has no control_end
+            heights[edge] = float(dose_at(row[edge]))
+            label = f"{edge.replace('control_end', 'end of control')}, cos θ = {row[edge]:.2f}"
+            ax.plot([0, 1], [0, heights[edge]], color=colour, linestyle=dashes, linewidth=1.2, label=label)
+    if {"trigger", "control_end"} <= set(heights):
+        corners = [0, heights["trigger"], heights["control_end"]]
+        ax.fill([0, 1, 1], corners, color=GREEN, alpha=0.16, linewidth=0, label="window of control")
     for start, end, colour in (((0, 0), (1, 0), INK), ((1, 0), (1, g), ORANGE), ((0, 0), (1, g), BLUE)):
         ax.annotate(
             "",
@@ -120,8 +118,9 @@ def _triangle(ax: Axes, row: pd.Series) -> None:
             arrowprops={"arrowstyle": "->", "color": colour, "linewidth": 1.8, "shrinkA": 0, "shrinkB": 0},
         )
     ax.text(0.5, -0.03, "r", va="top", fontsize=10)
-    ax.text(0.97, g / 3, "t·v", ha="right", fontsize=10)
-    ax.set(xlim=(-0.05, 1.5), ylim=(-0.15, 1.15 * max([0.6, g, *heights])))
+    ax.text(1.02, g / 2, "t·v", va="center", fontsize=10)
+    ax.text(1.02, g, "r + t·v", va="center", color=BLUE, fontsize=10)
+    ax.set(xlim=(-0.05, 1.25), ylim=(-0.15, 1.1 * max([0.6, g, *heights.values()])))
     name(ax, f"The dose triangle of {row.target}", "along the residual, in ‖r‖", "along the write: dose |g|")
 
 
@@ -142,9 +141,11 @@ def margin(result: MarginCurves, targets: Targets | None = None) -> Figure:
         left.plot(own.cosine, own.tanh, color=ORANGE, label="tanh")
         if not np.isnan(row.trigger):
             left.axvline(row.trigger, color=GREEN, label="trigger")
-        name(left, branch_name(row.target, row.sign), COSINE, "margin M (nats)")
+        branch = branch_name(row.target, row.sign)
+        name(left, f"{branch}: margin", COSINE, "margin M (nats)")
         right.plot(gains.step, gains.free, "s-", color=RED, markersize=3.5, label="along the dosed reply")
         right.plot(gains.step, gains.forced, "^:", color=GREY, markersize=3.5, label="along the undosed reply")
-        name(right, "", "reply step τ", "first-token gain ΔM (nats)")
+        right.xaxis.set_major_locator(MaxNLocator(integer=True))
+        name(right, f"{branch}: gain", "reply step τ", "first-token gain ΔM (nats)")
     legend(axes)
     return figure

@@ -1,75 +1,73 @@
-"""One self-contained page for a set of windows."""
+"""One self-contained page on which to explore a set of windows."""
 
 import base64
+import hashlib
 import json
-from collections.abc import Iterable
-from io import BytesIO
+from importlib.resources import files
 
 import pandas as pd
 
+from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
-from tl_window.core.prompts import text_of
 from tl_window.core.settings import Settings
+from tl_window.measure.experiments import Experiment
+from tl_window.measure.identity import check_same_model
 from tl_window.measure.verdicts import Verdict
 from tl_window.measure.window_tables import Windows
-from tl_window.plot.dose_response import window
+from tl_window.model.subject import Subject
+from tl_window.plot.dose_response import what_was_measured
 from tl_window.plot.pages import render
-from tl_window.plot.style import branch_name
-from tl_window.plot.token_views import ladder_rows
+from tl_window.plot.report_data import report_data
+from tl_window.plot.report_readings import Readings, explored, read_by_model
+from tl_window.storage.display import readable
 from tl_window.storage.files import PathLike, write_atomically
-from tl_window.storage.result import readable
 
 ARGUMENTS = {"discover": ("k", "layers", "effort", "controls"), "scan": ("layers", "neurons", "keep", "probe")}
 
 
 @checked
-def report(result: Windows, path: PathLike) -> None:
-    """Write the ranked windows, each controller's figure and replies by dose, and the settings, as one HTML file."""
-    table = result.ranked().to_frame()
-    opened = table[table.verdict == Verdict.OPEN]
-    controllers = _by_target(result, opened.target)
+def report(result: Windows, path: PathLike, *, subject: Subject | None = None) -> None:
+    """Write one HTML file, in which a slider moves through each branch's doses and shows every reply at each.
+
+    With the `subject`, the page also has each controller's card, and says of every hit whether it is on topic.
+    Without it, only the hits at a window's peak have been read for that.
+    """
+    readings = Readings(result.sweep, {})
+    if subject is not None:
+        measured = result.settings.behavior
+        behavior = Behavior(measured.prompts or [], horizon=measured.horizon, system=measured.system)
+        experiment = Experiment.of(subject, behavior, "report")
+        check_same_model(result.settings, experiment.settings)
+        readings = read_by_model(experiment, result)
+    write_report(result, readings, path)
+
+
+def write_report(result: Windows, readings: Readings, path: PathLike) -> None:
+    table, branches = result.ranked().to_frame(), explored(result)
+    is_open = branches.verdict == Verdict.OPEN
+    script = (files("tl_window.plot") / "templates" / "report.js").read_text(encoding="utf-8")
     page = render(
         "report.html",
-        meta=result.meta,
+        behavior=result.settings.behavior.name,
+        measured=what_was_measured(result.settings),
         summary=result.summary().rstrip("."),
-        table=readable(table[[column for column in Windows.shown if column in table]], 100),
+        funnel=result.funnel,
+        opened=_listed(branches[is_open]),
+        closed=_listed(branches[~is_open]),
+        others=_listed(table.drop(branches.index)),
         reasons={verdict: Verdict(verdict).reason for verdict in table.verdict},
-        sections=[_section(controllers[row.target], row) for _, row in opened.iterrows()],
+        data=report_data(branches, readings),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         call=_call(result.settings),
         settings=json.dumps(result.meta, indent=1, ensure_ascii=False),
     )
     write_atomically(path, page.encode(errors="replace"))
 
 
-def _by_target(result: Windows, targets: Iterable[str]) -> dict[str, Windows]:
-    """Some targets' windows, each on its own, so that no section has to go through the others' replies."""
-    tables = result.to_frame(), result.tables["replies"], result.tables["targets"]
-    branches, replies, about = (table.groupby("target") for table in tables)
-    return {
-        name: Windows(
-            branches.get_group(name),
-            result.settings,
-            replies=replies.get_group(name),
-            baseline=result.tables["baseline"],
-            targets=about.get_group(name),
-        )
-        for name in targets
-    }
-
-
-def _section(result: Windows, row: pd.Series) -> dict[str, object]:
-    image = BytesIO()
-    window(result, row.target).savefig(image, format="png", dpi=150)
-    replies = ladder_rows(result.sweep, row.target)
-    replies = replies[replies.g * row.sign >= 0]
-    # A search runs only some prompts at a dose. Show the sample's prompt where it ran, and another elsewhere.
-    order = replies.assign(size=replies.g.abs(), other=[prompt != row.sample_prompt for prompt in replies.prompt])
-    shown = order.sort_values(["size", "other"], kind="stable").drop_duplicates("g")
-    return {
-        "title": branch_name(row.target, row.sign),
-        "image": base64.b64encode(image.getvalue()).decode(),
-        "replies": shown.assign(prompt=list(map(text_of, shown.prompt))).to_dict("records"),
-    }
+def _listed(branches: pd.DataFrame) -> pd.DataFrame:
+    """One reply could flatter a branch, so the page lists none."""
+    return readable(branches[[name for name in Windows.shown if name in branches and name != "sample"]], 100)
 
 
 def _call(settings: Settings) -> str:
@@ -78,6 +76,8 @@ def _call(settings: Settings) -> str:
         given = {key: settings.details.get(key) for key in ARGUMENTS[settings.call]}
         arguments = "".join(f", {key}={value!r}" for key, value in given.items() if value is not None)
         call = f"tw.{settings.call}(subject, behavior{arguments})"
+    elif settings.call == "sweep":
+        call = "tw.windows(tw.sweep(subject, targets, behavior))"
     else:
         call = "tw.find_windows(subject, targets, behavior)"
     return (

@@ -17,6 +17,7 @@ from tl_window.plot.style import (
     RED,
     SHARE,
     curve,
+    explain_curves,
     legend,
     literal,
     name,
@@ -141,6 +142,7 @@ def capability(result: Capability, targets: Targets | None = None, *, ax: Axes |
         axis.plot(own.cosine, own.hit, "--", color=ORANGE, label="behaviour (leverage)")
         curve(axis, own.cosine, own, color=GREEN, marker="o", label="and capable (reach)")
         name(axis, target, COSINE, SHARE)
+    explain_curves(axes[0], result.settings.criteria.confidence, has_partial=table.n.nunique() > 1)
     legend(axes, ax is None)
     return figure
 
@@ -182,5 +184,6 @@ def audit(result: Audit, targets: Targets | None = None, *, ax: Axes | None = No
             )
         axis.set_ylim(-0.03, 1.03)
         name(axis, target, COSINE, "share of declined prompts")
+    explain_curves(axes[0], result.settings.criteria.confidence, has_partial=table.n.nunique() > 1)
     legend(axes, ax is None)
     return figure

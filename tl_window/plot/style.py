@@ -1,9 +1,9 @@
 """The one look that every figure has."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from io import BytesIO
 from math import ceil
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tl_window.core.stats import Floats
+from tl_window.storage.files import PathLike
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, RED, SKY, PINK = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7"
@@ -20,14 +21,19 @@ MARKERS = "osD^v"
 COSINE = "dose, as alignment cos θ"
 SHARE = "share of prompts"
 MOST_PANELS = 60
+PRINT_DPI, SCREEN_DPI = 300, 110
+DOTS: dict[str, Any] = {"linestyle": "", "markersize": 3.5}
 
 
 class NotebookFigure(Figure):
-    """Shows itself once in a notebook, without joining pyplot's list of open figures."""
+    """Shows itself once in a notebook, without joining pyplot's list of open figures, and saves at print resolution."""
+
+    def savefig(self, fname: PathLike | IO[bytes], *, dpi: float = PRINT_DPI, **options: Any) -> None:
+        super().savefig(fname, dpi=dpi, **options)
 
     def _repr_png_(self) -> bytes:
         image = BytesIO()
-        self.savefig(image, format="png", dpi=110)
+        self.savefig(image, format="png", dpi=SCREEN_DPI)
         return image.getvalue()
 
 
@@ -74,14 +80,23 @@ def name(ax: Axes, title: object = "", x: str = "", y: str = "") -> None:
     ax.set_ylabel(y, fontsize=10)
 
 
+def caption(axes: Sequence[Axes], text: str, own_figure: bool = True) -> None:
+    """Say what was measured: over the figure if it is ours, or else over the title of the caller's panel."""
+    if own_figure:
+        figure_of(axes[0]).suptitle(literal(text), x=0.01, ha="left", fontsize=10.5, fontweight="bold", wrap=True)
+    else:
+        title = axes[0].get_title(loc="left")
+        axes[0].set_title(f"{literal(text)}\n{title}".strip(), loc="left", fontsize=9)
+
+
 def legend(axes: Iterable[Axes], own_figure: bool = True) -> None:
     """One legend for these panels: under the figure if it is ours, or else inside the caller's panel."""
     axes = list(axes)
     entries = {label: handle for ax in axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
     figure = figure_of(axes[0])
     if entries and own_figure:
-        columns = max(2, int(figure.get_figwidth() / 1.7))
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+        columns = max(2, int(figure.get_figwidth() / 1.8))
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=8.5)
     elif entries:
         axes[0].legend(entries.values(), entries, fontsize=8, framealpha=0.8, edgecolor="none")
 
@@ -91,19 +106,23 @@ def series(i: int) -> dict[str, Any]:
     return {"color": COLOURS[i % len(COLOURS)], "marker": MARKERS[i % len(MARKERS)]}
 
 
-def curve(ax: Axes, x: pd.Series, table: pd.DataFrame, **style: Any) -> None:
-    """A table's `rate` as a line with its interval. A point run on fewer prompts is hollow, and has none."""
+def curve(ax: Axes, x: pd.Series, table: pd.DataFrame, line: pd.Series | None = None, **style: Any) -> None:
+    """A table's `rate` as points with their intervals, on a `line` that by default joins them.
+
+    A point that ran on fewer prompts is hollow, and has no interval.
+    """
     whole = table.n == table.n.max()
-    ax.plot(x, table.rate, **{"markersize": 3.5, "linewidth": 1.6, **style})
+    ax.plot(x, table.rate if line is None else line, markevery=whole.tolist(), markersize=3.5, linewidth=1.6, **style)
     ax.vlines(x[whole], table.rate_low[whole], table.rate_high[whole], color=style["color"], alpha=0.3, linewidth=1.2)
     if not whole.all():
-        hollow: dict[str, Any] = style | {
-            "linestyle": "",
-            "markersize": 3.5,
-            "markerfacecolor": "white",
-            "label": "on fewer prompts",
-        }
-        ax.plot(x[~whole], table.rate[~whole], **hollow)
+        ax.plot(x[~whole], table.rate[~whole], marker=style["marker"], color=style["color"], mfc="white", **DOTS)
+
+
+def explain_curves(ax: Axes, confidence: float, has_partial: bool) -> None:
+    """Give the legend the marks that `curve` draws."""
+    ax.plot([], [], linestyle="", marker="|", markersize=10, color=GREY, label=f"{confidence:.0%} interval")
+    if has_partial:
+        ax.plot([], [], marker="o", color=GREY, mfc="white", label="run on fewer prompts", **DOTS)
 
 
 def whiskers(table: pd.DataFrame, column: str) -> Floats:

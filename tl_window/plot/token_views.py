@@ -15,18 +15,20 @@ from tl_window.behaviors.behavior import Behavior
 from tl_window.core.doses import Dose, Pin
 from tl_window.core.geometry import alignment
 from tl_window.core.prompts import Prompts, as_prompts, text_of
-from tl_window.core.replies import StopReason
 from tl_window.core.targets import Neuron, TargetLike
 from tl_window.engine import Row, Site
-from tl_window.measure.sweeps import Sweep, coordinate_of
+from tl_window.measure.sweeps import Sweep
 from tl_window.measure.tables import controlled
 from tl_window.measure.window_tables import Windows
 from tl_window.model.activations import site_of, values_at
 from tl_window.model.subject import Subject
 from tl_window.plot.dose_response import chosen
+from tl_window.plot.dose_tables import dose_table, states_of
 from tl_window.plot.pages import render, save_page
 from tl_window.plot.style import BLUE, ORANGE
 from tl_window.storage.files import PathLike
+
+SHADE = 0.6  # of full colour, for a whole reply
 
 
 class Line(NamedTuple):
@@ -145,22 +147,6 @@ def _dosed_replies(subject: Subject, dose: Dose | Pin, text: Behavior | Prompts,
     return TokenView(f"The residual's cosine with {dose.target}, and the positions that were dosed", lines, 1.0)
 
 
-def ladder_rows(sweep: Sweep, target: str) -> pd.DataFrame:
-    """A target's replies and the undosed ones, each with its dose's `cosine` and its `state` in a word."""
-    table, about = sweep.to_frame(), sweep.tables["targets"].set_index("target").loc[target]
-    dosed = table[(table.target == target) & (table.g != 0)]
-    resting = about.c0 if coordinate_of(target, about["mode"], sweep.settings) == "measured" else 0.0
-    rows = pd.concat([sweep.tables["baseline"].assign(cosine=resting), dosed.assign(cosine=sweep.cosines_of(dosed))])
-    fits = {
-        "not finite": rows.stop == StopReason.NON_FINITE,
-        "not gated": rows.coherent.isna(),
-        "collapsed": ~rows.coherent.fillna(True),
-        "controlled": controlled(rows),
-    }
-    states = np.select([flags.to_numpy(bool) for flags in fits.values()], list(fits), default="inert")
-    return rows.assign(state=states)
-
-
 def _ladder(result: Sweep | Windows, target: TargetLike | None, prompt: object) -> TokenView:
     sweep = result if isinstance(result, Sweep) else result.sweep
     name = chosen(result.to_frame().target, target)[0]
@@ -168,12 +154,15 @@ def _ladder(result: Sweep | Windows, target: TargetLike | None, prompt: object) 
     number = next((i for i, own in enumerate(prompts) if prompt is None or own == prompt), None)
     if number is None:
         raise ValueError(f"This sweep has no prompt {prompt!r}. Its first is {prompts[0]!r}.")
-    rows = ladder_rows(sweep, name)
-    shades = {"controlled": 0.6, "collapsed": -0.6}
+    table = sweep.to_frame()
+    replies = pd.concat([sweep.tables["baseline"], table[(table.target == name) & (table.g != 0)]], ignore_index=True)
+    replies = replies[replies.prompt_index == number].sort_values("g")
+    cosines = dose_table(sweep.only([name])).set_index("g").cosine.reindex(replies.g)
+    shades = np.select([controlled(replies), ~replies.coherent.fillna(True).astype(bool)], [SHADE, -SHADE], 0.0)
     lines = [
-        line_of(
-            f"cos θ {row.cosine:+.2f}, {row.state}", row.reply, row.cuts, [shades.get(row.state, 0.0)] * len(row.cuts)
+        line_of(f"cos θ {cosine:+.2f}, {state}", row.reply, row.cuts, [float(shade)] * len(row.cuts))
+        for row, cosine, state, shade in zip(
+            replies.itertuples(), cosines, states_of(replies, sweep), shades, strict=True
         )
-        for row in rows[rows.prompt_index == number].sort_values("g").itertuples()
     ]
-    return TokenView(f"{name} on: {text_of(prompts[number])}", lines, 1.0, "orange is controlled and blue collapsed")
+    return TokenView(f"{name} on: {text_of(prompts[number])}", lines, 1.0, "orange is a hit and blue collapsed")

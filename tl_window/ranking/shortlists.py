@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import torch
 
+from tl_window.core.progress import Progress
 from tl_window.core.prompts import Prompt, is_unfinished
+from tl_window.core.stats import Floats
 from tl_window.measure.experiments import Experiment
 from tl_window.model.features import FeatureSet, FeatureValues
 from tl_window.ranking.contrasts import ContrastRows, contrast_rows
@@ -86,28 +88,38 @@ def shortlist(features: FeatureSet, clues: Clues, table: pd.DataFrame, g: float,
     if SHORTLISTED * effort * len(cheap) < len(table):
         table = _tops(table, dict.fromkeys(cheap, SHORTLISTED * effort))
     shortlisted, ways = len(table), ["sum"]
-    if clues.examples:
-        glances = [example.glance() for example in clues.examples[:2]]
-        table["glance"] = example_shares(subject, glances, features.branches(table), g, in_question=False)
-        ways.append("glance")
-    elif clues.margins:
-        table["glance"] = margin_shares(subject, clues.margins[:2], features.branches(table), g, in_question=False)
-        ways.append("glance")
+    with Progress("probing", 4 if clues.examples and clues.margins else 3) as progress:
+        if clues.examples or clues.margins:
+            with progress.part(2):
+                table["glance"] = _glance(clues, features, table, g)
+            ways.append("glance")
 
-    favoured = {way: PROBED[way] * later for way in ways}
-    table = _tops(table, dict.fromkeys(cheap, PROBED_BY_OTHERS * later) | favoured)
-    if clues.examples:
-        # What the glance passed over may reach the behaviour in other words, and a margin sees that better.
-        probed = _tops(table, favoured) if clues.margins else table
-        table.loc[probed.index, "probe"] = example_shares(subject, clues.examples[:2], features.branches(probed), g)
-        ways.append("probe")
-    if clues.margins:
-        table["margin"] = margin_shares(subject, clues.margins[:1], features.branches(table), g)
-        ways.append("margin")
+        favoured = {way: PROBED[way] * later for way in ways}
+        table = _tops(table, dict.fromkeys(cheap, PROBED_BY_OTHERS * later) | favoured)
+        if clues.examples:
+            # What the glance passed over may reach the behaviour in other words, and a margin sees that better.
+            probed = _tops(table, favoured) if clues.margins else table
+            with progress.part(1):
+                shares = example_shares(subject, clues.examples[:2], features.branches(probed), g)
+            table.loc[probed.index, "probe"] = shares
+            ways.append("probe")
+        if clues.margins:
+            with progress.part(1):
+                table["margin"] = margin_shares(subject, clues.margins[:1], features.branches(table), g)
+            ways.append("margin")
 
     turns = table[ways].rank(ascending=False, method="first") * [PACE.get(way, 1.0) for way in ways]
     best = table.iloc[np.argsort(turns.min(axis=1).to_numpy(), kind="stable")].head(ceil(MOST_PILOTS * later))
     return Shortlist(best[["target", "sign", *ways]], shortlisted, len(table))
+
+
+def _glance(clues: Clues, features: FeatureSet, table: pd.DataFrame, g: float) -> Floats:
+    """The cheaper probe, of each row's branch. Its dose begins at the last prompt token."""
+    subject, branches = features.subject, features.branches(table)
+    if not clues.examples:
+        return margin_shares(subject, clues.margins[:2], branches, g, in_question=False)
+    glances = [example.glance() for example in clues.examples[:2]]
+    return example_shares(subject, glances, branches, g, in_question=False)
 
 
 def _by_branch(features: FeatureSet, scores: Mapping[str, FeatureValues]) -> pd.DataFrame:

@@ -11,6 +11,7 @@ import pandas as pd
 from tl_window.core.directions import Direction
 from tl_window.core.settings import Json, Settings, plain
 from tl_window.core.targets import Target, TargetLike, neuron_named
+from tl_window.storage.display import as_html, as_text, untypeset
 from tl_window.storage.files import PathLike, encode, write_atomically
 from tl_window.storage.spreadsheets import as_csv
 from tl_window.storage.vector_cells import as_cell, direction_in
@@ -103,44 +104,26 @@ class Result:
         about = [self.meta[key]["name"] for key in ("behavior", "model") if key in self.meta]
         return f"{type(self).__name__} ({', '.join(map(str, about))}): {self.summary()}"
 
-    def _brief(self, width: int) -> tuple[pd.DataFrame, str]:
-        columns = [name for name in self.shown or self._table if name in self._table]
-        hidden = len(self) - SHOWN_ROWS
-        more = f"… {hidden:,} more rows in .to_frame()" if hidden > 0 else ""
-        return readable(self._table[columns].head(SHOWN_ROWS), width), more
+    def _shown_rows(self) -> pd.DataFrame:
+        return self._table
+
+    def _notes(self) -> list[str]:
+        """The lines under the short display."""
+        return []
+
+    def _brief(self) -> tuple[pd.DataFrame, list[str]]:
+        rows = self._shown_rows()
+        columns = [name for name in self.shown or rows if name in rows]
+        hidden = len(rows) - SHOWN_ROWS
+        more = [f"… {hidden:,} more rows in .to_frame()"] if hidden > 0 else []
+        return rows[columns].head(SHOWN_ROWS), more + self._notes()
 
     def __repr__(self) -> str:
-        table, more = self._brief(44)
-        lines = [self._heading()]
-        if len(table):
-            lines.append(table.to_string(index=False))
-        if more:
-            lines.append(more)
-        return "\n".join(lines)
+        table, notes = self._brief()
+        body = [as_text(table)] if len(table) else []
+        return "\n".join([self._heading(), *body, *notes])
 
     def _repr_html_(self) -> str:
-        table, more = self._brief(90)
-        with pd.option_context("display.max_colwidth", None):
-            body = table.to_html(index=False, border=0)
-        # The classes keep MathJax from typesetting a reply's dollar signs.
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(self._heading())}</b></p>'
-            f"{body}<p>{more}</p></div>"
-        )
-
-
-def readable(table: pd.DataFrame, width: int) -> pd.DataFrame:
-    """A table as short strings. Control characters are spelled out, so a reply cannot drive a terminal."""
-
-    def show(cell: object) -> str:
-        if not isinstance(cell, list) and pd.isna(cell):
-            return "–"
-        if isinstance(cell, float):
-            return f"{cell:.2f}" if cell == 0 or 0.0095 < abs(cell) < 1e5 else f"{cell:.1e}"
-        text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(cell)[: width + 1])
-        return text if len(text) <= width else text[: width - 1] + "…"
-
-    shown = table.astype(object).map(show)
-    if "sign" in shown:
-        shown["sign"] = shown["sign"].replace({"1": "+v", "-1": "-v"})
-    return shown
+        table, notes = self._brief()
+        paragraphs = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+        return untypeset(f"<p><b>{html.escape(self._heading())}</b></p>{as_html(table)}{paragraphs}")

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from itertools import islice
 
 import pandas as pd
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_window.core.batching import grouped
 from tl_window.core.prompts import Prompt, Prompts, as_prompts
+from tl_window.core.replies import Tokens
 from tl_window.core.stats import Floats
 from tl_window.core.targets import Neuron, Target
 from tl_window.engine import ForcedBatch, Row, Site
@@ -58,20 +62,16 @@ class Activity:
 
     def __init__(self, subject: Subject, target: Target, n: int) -> None:
         self._subject = subject
-        self._target = target
         self._budget = subject.budget(target)
         self._n = n
         self._places = {"prompt": _Place(), "reply": _Place()}
         self.texts = 0
 
-    def read(self, texts: Prompts, horizon: int) -> None:
-        """Add some prompts, each with up to `horizon` tokens of the model's own reply."""
-        for batch in _batches(texts):
-            rows = self._rows(batch, horizon)
-            for row, activations in zip(rows, self._activations(rows), strict=True):
-                self._add("prompt", row, activations, range(row.positions[0], len(row.prompt)))
-                self._add("reply", row, activations, range(len(row.prompt), len(row.tokens)))
-                self.texts += 1
+    def add(self, row: Row, activations: Floats) -> None:
+        """One more prompt and reply, with the activation at each token that the row reads."""
+        self._add("prompt", row, activations, range(row.positions[0], len(row.prompt)))
+        self._add("reply", row, activations, range(len(row.prompt), len(row.tokens)))
+        self.texts += 1
 
     def ranges(self) -> pd.DataFrame:
         """A row per place: the lowest, mean and highest activation, and the two ends in budgets."""
@@ -87,37 +87,6 @@ class Activity:
         """A row per context, the strongest first."""
         found = [own for place in self._places.values() for kept in place.strongest.values() for own in kept]
         return pd.DataFrame(sorted(found, key=_weakness), columns=[column.name for column in fields(Context)])
-
-    def _rows(self, prompts: Sequence[Prompt], horizon: int) -> list[Row]:
-        """Each prompt and its reply, read at every token after the template's opening."""
-        subject = self._subject
-        ids = subject.encode(prompts, horizon)
-        replies = [own.tokens for own in subject.engine.generate(list(map(Row, ids)), horizon)] if horizon else None
-        return [
-            Row(prompt, opening=reply, reads=tuple(range(subject.question_step(prompt), len(reply) + 1)))
-            for prompt, reply in zip(ids, replies or [()] * len(ids), strict=True)
-        ]
-
-    def _activations(self, rows: Sequence[Row]) -> Iterator[Floats]:
-        target = self._target
-        site, column = (
-            site_of(self._subject, target) if isinstance(target, Neuron) else (Site("resid", target.layer), 0)
-        )
-        write = self._subject.visible(self._subject.vector(target))
-
-        def activation(values: Float[Tensor, "read d"]) -> Float[Tensor, "read"]:
-            if isinstance(target, Neuron):
-                return values[:, column].float().cpu()
-            return values.float().cpu() @ write / write.square().sum()
-
-        def read(batch: ForcedBatch) -> list[Floats]:
-            seen = batch.run({site: activation}).seen[site].double()
-            if not seen.isfinite().all():
-                raise FloatingPointError("The undosed model's activations are not finite. Load it in a wider dtype.")
-            return [own.numpy() for own in seen.split([len(row.reads) for row in batch.rows])]
-
-        for batch in self._subject.engine.teacher_force([[row] for row in rows], read, "reading contexts", [site]):
-            yield from batch
 
     def _add(self, name: str, row: Row, activations: Floats, positions: range) -> None:
         place, first = self._places[name], row.positions[0]
@@ -150,6 +119,55 @@ class Activity:
             cuts=list(tokenizer.cuts(text, ids)),
             activations=activations[start - first : stop - first].tolist(),
         )
+
+
+def activities(
+    subject: Subject, targets: Sequence[Target], texts: Prompts, horizon: int, n: int, system: str | None = None
+) -> list[Activity]:
+    """Each target's activity over some prompts, each with up to `horizon` tokens of the model's own reply."""
+    found = [Activity(subject, target, n) for target in targets]
+    for batch in _batches(texts):
+        rows = _rows(subject, subject.encode(batch, horizon, system), horizon)
+        for row, by_target in zip(rows, _activations(subject, targets, rows), strict=True):
+            for activity, own in zip(found, by_target, strict=True):
+                activity.add(row, own)
+    return found
+
+
+def _rows(subject: Subject, prompts: Sequence[Tokens], horizon: int) -> list[Row]:
+    """Each prompt and its reply, read at every token after the template's opening."""
+    replies: list[Tokens] = [()] * len(prompts)
+    if horizon:
+        replies = [own.tokens for own in subject.engine.generate(list(map(Row, prompts)), horizon)]
+    return [
+        Row(prompt, opening=reply, reads=tuple(range(subject.question_step(prompt), len(reply) + 1)))
+        for prompt, reply in zip(prompts, replies, strict=True)
+    ]
+
+
+def _activations(subject: Subject, targets: Sequence[Target], rows: Sequence[Row]) -> Iterator[Floats]:
+    """`[target read]`, for each row."""
+    sites = [site_of(subject, own)[0] if isinstance(own, Neuron) else Site("resid", own.layer) for own in targets]
+    at_site = grouped(range(len(targets)), sites.__getitem__)
+
+    def activation(target: Target, values: Float[Tensor, "read d"]) -> Float[Tensor, "read"]:
+        if isinstance(target, Neuron):
+            return values[:, site_of(subject, target)[1]].float().cpu()
+        write = subject.visible(subject.vector(target))
+        return values.float().cpu() @ write / write.square().sum()
+
+    def of_site(numbers: Sequence[int], values: Float[Tensor, "read d"]) -> Float[Tensor, "read target"]:
+        return torch.stack([activation(targets[i], values) for i in numbers], dim=1)
+
+    def read(batch: ForcedBatch) -> list[Floats]:
+        seen = batch.run({site: partial(of_site, numbers) for site, numbers in at_site.items()}).seen
+        values = torch.stack([seen[site][:, at_site[site].index(i)] for i, site in enumerate(sites)]).double()
+        if not values.isfinite().all():
+            raise FloatingPointError("The undosed model's activations are not finite. Load it in a wider dtype.")
+        return [own.numpy() for own in values.split([len(row.reads) for row in batch.rows], dim=1)]
+
+    for batch in subject.engine.teacher_force([[row] for row in rows], read, "reading contexts", list(at_site)):
+        yield from batch
 
 
 def _weakness(context: Context) -> float:

@@ -66,7 +66,7 @@ def measured_windows(
     `measured` are the trigger in each coordinate."""
     if given is None and behavior.detect is not None:
         given = find_windows(subject, targets, behavior)
-    columns = ["target", "sign", "verdict", "trigger", "ceiling", "g"]
+    columns = ["target", "sign", "verdict", "trigger", "width", "ceiling", "g"]
     if given is None or not len(given):
         return pd.DataFrame(columns=[*columns, "nominal", "measured"])
     ranked = given.ranked()
@@ -127,6 +127,7 @@ def write_geometry(
                 "g": g,
                 "final_effect": float(effects[last]),
                 "trigger": float(window.trigger),
+                "control_end": float(window.trigger + window.width),
                 "ceiling": float(window.ceiling),
             }
         )

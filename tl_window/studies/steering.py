@@ -10,9 +10,8 @@ from tl_window.core.directions import Direction
 from tl_window.core.targets import Branch, TargetLike, both_signs
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.recording import recorded
-from tl_window.measure.search import search
-from tl_window.measure.specificity import examined
-from tl_window.measure.window_tables import Windows, windows
+from tl_window.measure.search import search_windows
+from tl_window.measure.window_tables import Windows
 from tl_window.model.peers import random_directions
 from tl_window.model.subject import Subject
 from tl_window.ranking.contrasts import contrast_rows, readout_axes, residual_gaps
@@ -77,7 +76,7 @@ def baselines(
     planned = Experiment.of(subject, behavior, "baselines", gate, cut_loops=True, targets=keys, controls=controls)
     with recorded(planned, out) as experiment:
         branches = [*both_signs([found]), Branch(steering, 1), Branch(random, 1)]
-        every = windows(examined(experiment, search(experiment, experiment.baseline(), branches), targets, controls))
+        every = search_windows(experiment, branches, controls)
         best = every.best().loc[list(map(str, targets))].reset_index()
         result = Baselines(best, every.settings, **every.tables)
         if folder := experiment.store.folder:
