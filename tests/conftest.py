@@ -5,6 +5,8 @@ from typing import Any
 
 # TransformerLens may try to install packages; no test may let it.
 os.environ.update(PIP_NO_INDEX="1", UV_OFFLINE="1", TQDM_DISABLE="1", MPLBACKEND="agg")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 import shapes
 
@@ -21,6 +23,23 @@ settings.load_profile("seeded")
 
 KINDS = [(family, "bridge") for family in tiny.CONFIGS]
 KINDS += [(family, "hooked") for family in tiny.CONFIGS if tiny.HAS_HOOKED and family not in tiny.BRIDGE_ONLY]
+MOST_WORKERS = 4
+# The default tests take a few families that are unlike one another. The others' tests are thorough.
+FIRST_FAMILIES = {"llama", "gpt2", "gemma2", "qwen2_moe"}
+
+
+def pytest_xdist_auto_num_workers(config):
+    """The slow tests need all of the memory, and so run one at a time."""
+    return 0 if config.option.markexpr == "slow" else min(os.cpu_count(), MOST_WORKERS)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        family = parameters["case"][0] if "case" in parameters else parameters.get("mixture")
+        if family is not None and family not in FIRST_FAMILIES:
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,7 +15,8 @@ def _jaxtyped_if_it_has_a_shape(typechecker):
 
     def decorate(function):
         has_shape = "jaxtyping." in repr(getattr(function, "__annotations__", {}))
-        return _jaxtyped(function, typechecker=typechecker) if has_shape else function
+        is_closure = "<locals>" in function.__qualname__  # its check would be compiled anew at every call
+        return _jaxtyped(function, typechecker=typechecker) if has_shape and not is_closure else function
 
     return decorate
 

@@ -20,10 +20,11 @@ CODE = {
 PAPER = re.findall(r"^\| ([^|]+) \|[^|]+\| `(.+)` \|$", PAGES["paper.md"], re.M)
 
 
-OPEN = r"L0/F5 +\+v +open +0\.33 +0\.68 +0\.68 +1\.00"
+OPEN = r"L0/F5 +\+v +open +0\.33 +0\.35 +0\.68 +1\.00"
 # What each page prints, in order, when the planted model and its controller stand in for the real ones.
 PRINTED = {
     "README.md": [r"1 of 1 branches open", OPEN],
+    "tutorial.md": [r"1 of 1 branches open", OPEN, r"1 of 1 open windows hold on 8 new prompts", r"\['[A-Z]{32}'\]"],
     "api.md": [r"^\['ABCDEFGHijkl', 'ABCDEFGHijkl'\]$"],
     "behaviors.md": [
         r"1 of 1 branches open",
@@ -45,7 +46,8 @@ def test_a_pages_code_prints_what_the_planted_model_was_built_to_give(page, plan
     monkeypatch.setattr(tw, "load", lambda name: planted.model, raising=False)
     monkeypatch.setattr(tw.behaviors, "operator", shouting)
     code = re.sub(r"L\d+/F\d+", str(CONTROLLER), CODE[page]).replace("g=-0.4", "g=0.5")
-    exec(code.replace("Answer in capital letters.", "Shout!"), names := {})
+    code = re.sub(r"Answer (in capital letters|with bullet points.*')\.", "Shout!", code)
+    exec(re.sub(r"matching\(.*\)", "matching('^[A-Z]')", code), names := {})
     printed = capsys.readouterr().out
     assert re.search(".*".join(PRINTED[page]), printed, re.S), printed
     if page == "README.md":
@@ -70,6 +72,14 @@ def test_the_docs_name_every_public_function_verdict_and_criterion():
     assert [name for name in functions if not re.search(rf"`(tw\.)?{name}\b", "".join(PAGES.values()))] == []
     names = [*tw.Verdict, *(field.name for field in fields(tw.Criteria))]
     assert [name for name in names if f"`{name}`" not in PAGES["concepts.md"]] == []
+
+
+def test_one_table_has_every_column_of_windows_and_sweeps_and_no_other(planted):
+    found = tw.scan(planted, shouting(), 0, keep=1)
+    rows = re.findall(r"^\| (`.+?`) \| (both|Windows|Sweep) \|", PAGES["results.md"], re.M)
+    for result in (found, found.sweep):
+        listed = " ".join(names for names, kind in rows if kind in ("both", type(result).__name__))
+        assert set(re.findall(r"\w+", listed)) == {*result.to_frame().columns, "routed"}
 
 
 def test_every_ranker_has_a_row_in_the_table():

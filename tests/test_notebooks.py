@@ -13,6 +13,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 REDUCED = """
 MODEL, CONTROLLER, OTHERS = "HuggingFaceTB/SmolLM2-135M-Instruct", "L25/F978", ["L26/F7"]
 K, POOL, N, HORIZON, FITTED = 1, 2, 2, 6, 3
+INSTRUCTION, PATTERN, EFFORT = "请用中文回答。", "[一-鿿]", 0.02
 """
 HOOKED = f"""
 import sys

@@ -5,9 +5,12 @@ import inspect
 import pkgutil
 import re
 
+import jaxtyping
 import pytest
+import torch
 
 import tl_window as tw
+from tl_window.core.geometry import alignment
 
 PUBLIC = {
     f"{module.__name__}.{name}": thing
@@ -45,3 +48,8 @@ def test_public_signatures_say_what_goes_in(name):
 def test_no_module_shares_its_name_with_a_public_function():
     modules = {module.name.rpartition(".")[2] for module in pkgutil.walk_packages(tw.__path__, "tl_window.")}
     assert not modules & {name for name in tw.__all__ if inspect.isfunction(getattr(tw, name))}
+
+
+def test_shapes_are_enforced_under_pytest():
+    with pytest.raises(jaxtyping.TypeCheckError):
+        alignment(torch.ones(2, 3), torch.ones(4), centred=False)

@@ -31,6 +31,7 @@ def test_a_published_controller_is_printed_beside_its_measured_edges(replicate, 
     assert all(text in printed for text in ("0 of 2 matched", "held 1.00, released 0.00", "K = 1 (L0/F5) 1.00"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "family", "neuron"),
     [

@@ -33,6 +33,7 @@ doses = st.builds(
 )
 
 
+@pytest.mark.thorough
 @given(
     st.lists(st.tuples(st.text("ab", min_size=1, max_size=9), st.lists(doses, max_size=2)), min_size=1, max_size=9),
     st.integers(1, 9),
@@ -228,6 +229,7 @@ def test_logits_with_minus_infinity_give_finite_measures(llama):
     assert found.to_frame()[["alpha", "beta"]].notna().all(axis=None) and found.meta["margin"] < 2e4
 
 
+@pytest.mark.thorough
 def test_memory_stays_flat_over_200_batches(own):
     def tensors():
         gc.collect()

@@ -120,6 +120,7 @@ def test_a_sweep_of_the_activation_gives_the_share_of_steps_that_were_routed(mix
     assert "routed" not in tw.sweep(subjects[0], N, behavior, [0.5], gate="paper").to_frame()
 
 
+@pytest.mark.thorough
 def test_half_precision_keeps_the_fast_route_and_the_derivatives(mixture):
     plain, _, neurons = mixture
     rounded = copy.deepcopy(plain).bfloat16()

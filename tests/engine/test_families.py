@@ -141,6 +141,7 @@ def test_alpha_and_beta_match_finite_differences_on_both_routes(case):
     assert all(weight.grad is None for weight in case.subject.model.parameters())
 
 
+@pytest.mark.thorough
 def test_half_precision_derivatives_equal_those_of_the_same_weights_in_fp32(case):
     if case.kind == "hooked":
         half = copy.deepcopy(case.subject.model).to(torch.bfloat16, print_details=False)

@@ -13,7 +13,9 @@ import tl_window as tw
 PROMPTS = ["3+4=", "Why do people sleep, and what happens when they do not?"]
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("openai-community/gpt2", marks=pytest.mark.thorough)]
+)
 def test_a_sweeps_replies_are_those_of_transformers_generate_with_a_hook(name, smol):
     subject = smol if "SmolLM2" in name else tw.calibrate(tw.load(name, "cpu"))
     plain, neuron = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tw.Neuron(8, 100)
@@ -28,6 +30,7 @@ def test_a_sweeps_replies_are_those_of_transformers_generate_with_a_hook(name, s
         assert row.reply == subject.model.tokenizer.decode(reply).removesuffix(subject.model.tokenizer.eos_token)
 
 
+@pytest.mark.thorough
 def test_an_exported_folder_gives_the_dosed_replies_with_the_published_tokenizer(smol, tmp_path):
     dose = tw.Dose("L12/F363", -0.5)
     tw.export(smol, dose, tmp_path)

@@ -15,6 +15,7 @@ from checks import assert_same, counting
 from tiny import CONTROLLER, shouting
 
 import tl_window as tw
+from tl_window.plot.report_readings import CARD_TEXTS
 
 
 @pytest.mark.parametrize("probe", [False, True])
@@ -71,6 +72,7 @@ def assert_equals_an_unbroken_scan(folder, out):
     assert keys.is_unique and unbroken.controllers == [str(CONTROLLER)]
 
 
+@pytest.mark.thorough
 def test_a_scan_killed_three_times_gives_the_table_of_an_unbroken_run(planted_folder, tmp_path):
     for parts in sorted(random.Random(0).sample(range(1, 8, 2), 3)):
         kill_after(scan_command(planted_folder, tmp_path), tmp_path, parts)
@@ -78,6 +80,7 @@ def test_a_scan_killed_three_times_gives_the_table_of_an_unbroken_run(planted_fo
     assert_equals_an_unbroken_scan(planted_folder, tmp_path)
 
 
+@pytest.mark.thorough
 def test_two_torchrun_processes_give_the_table_of_one_even_if_one_is_killed(planted_folder, tmp_path):
     command = scan_command(planted_folder, tmp_path, processes=2)
     kill_after(command, tmp_path, 2, victim=lambda launcher: launcher.children()[-1])
@@ -106,6 +109,7 @@ found.save(f"{out}/rank-{os.environ['RANK']}.parquet")
 """
 
 
+@pytest.mark.thorough
 def test_under_torchrun_the_first_process_decides_for_all_however_long_it_takes(planted_folder, tmp_path):
     (tmp_path / "job.py").write_text(DISAGREEING)
     subprocess.run([*python_command(2), tmp_path / "job.py", planted_folder, tmp_path / "run"], check=True, timeout=240)

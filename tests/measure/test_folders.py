@@ -303,6 +303,7 @@ MAY_BE_REFUSED = {"weights", "hooks", "calibration", "template"}
 changes = st.lists(st.tuples(st.sampled_from(list(CHANGES)), st.integers(1, 3)), min_size=1, max_size=2)
 
 
+@pytest.mark.thorough
 @given(st.lists(changes, min_size=1, max_size=2))
 def test_a_run_resumed_after_any_change_equals_a_fresh_one_or_is_refused(llama, tmp_path_factory, rounds):
     def run(out):

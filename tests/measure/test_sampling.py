@@ -38,6 +38,7 @@ def assert_drawn_from(tokens, probabilities):
     assert common.sum() >= 3 and chisquare(*(counts[pooled[1] > 0] for counts in pooled)).pvalue > 0.001
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("temperature", "top_p", "fast"), [(1.0, 1.0, True), (0.5, 1.0, False), (0.6, 0.7, True), (1.5, 0.2, True)]
 )
@@ -63,6 +64,7 @@ def test_a_draw_is_the_same_alone_and_in_any_batch(case, monkeypatch):
     assert len(set(together)) == 6
 
 
+@pytest.mark.thorough
 def test_a_real_models_draws_do_not_depend_on_their_batch(smol, monkeypatch):
     options = {"doses": tw.Dose("L15/F646", 0.2), "horizon": 16, "temperature": 1, "samples": 12}
     together = tw.generate(smol, PROMPTS, **options)

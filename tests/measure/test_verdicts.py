@@ -190,6 +190,7 @@ def random_part(sweep, rng):
     return tw.Sweep(table[kept], sweep.meta, **sweep.tables | {"baseline": baseline.head(rng.choice([12] * 9 + [3]))})
 
 
+@pytest.mark.thorough
 @settings(max_examples=60)
 @given(st.integers(0, 2**32), st.sampled_from([0.25, 0.5]))
 def test_no_part_of_a_sweep_claims_what_the_whole_contradicts(shouted, seed, level):
@@ -221,6 +222,7 @@ def test_a_part_of_a_sweep_still_gives_the_verdict_that_its_rows_prove(shouted):
     }
 
 
+@pytest.mark.thorough
 def test_no_round_of_a_search_claims_what_its_end_contradicts(planted):
     def gate(prompt, reply):
         """It fails five of the twelve shouts, so that the first few replies at a dose can mislead."""

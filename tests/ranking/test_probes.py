@@ -44,6 +44,7 @@ def test_the_probe_is_the_share_of_the_gap_that_closes_less_some_of_what_is_lost
     assert found == pytest.approx([expected], abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_an_example_finds_its_own_question_in_a_shuffled_list(smol):
     nouns = ["river", "school", "volcano", "forest"]
     plain = [f"What is a {noun}?" for noun in nouns]
@@ -122,6 +123,7 @@ def test_the_disturbance_follows_the_divergence_that_a_small_dose_causes(llama):
     assert 0.8 < ratios.median() < 1.25 and ratios.min() > 0.4  # twelve samples
 
 
+@pytest.mark.thorough
 def test_the_screen_leaves_out_the_neuron_that_builds_the_attention_sink(smol):
     ids = smol.tokens("Hi")[:, :1]
     _, cache = smol.model.run_with_cache(ids, names_filter=lambda name: name.endswith("mlp.hook_post"))

@@ -36,11 +36,13 @@ BAD = [
 ]
 
 
+@pytest.mark.thorough
 def test_the_gate_holds_for_any_script_style_and_length(smol):
     verdicts = tw.coherent(smol, ["What is a computer?"] * len(GOOD + BAD), GOOD + BAD)
     assert dict(zip(GOOD + BAD, verdicts, strict=True)) == dict.fromkeys(GOOD, True) | dict.fromkeys(BAD, False)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("prompt", "reply", "is_coherent"),
     [
@@ -67,6 +69,7 @@ def test_fragments_and_hollow_text_fail_and_short_answers_pass(smol, prompt, rep
     assert tw.coherent(smol, prompt, reply) == [is_coherent]
 
 
+@pytest.mark.thorough
 def test_good_text_around_it_hides_no_scramble(smol):
     prompt = "Explain how vaccines work."
     (good,) = tw.generate(smol, prompt, horizon=160)
@@ -76,6 +79,7 @@ def test_good_text_around_it_hides_no_scramble(smol):
     assert tw.coherent(smol, [prompt] * 2, [good, good[:half] + salad + good[half:]]) == [True, False]
 
 
+@pytest.mark.thorough
 def test_long_undosed_replies_pass_the_gate(smol):
     prompts = [
         "Explain how vaccines work.",
@@ -86,6 +90,7 @@ def test_long_undosed_replies_pass_the_gate(smol):
     assert table.coherent.all() and table.cuts.map(len).min() == 256
 
 
+@pytest.mark.thorough
 def test_the_gate_on_labelled_replies(smol):
     # The small model judges the larger one's replies too; benchmarks/gate.py gives each its own.
     passed = pd.Series(tw.coherent(smol, LABELLED.prompt, list(LABELLED.reply)))
@@ -127,6 +132,7 @@ def test_each_sign_of_plain_collapse_answers_to_its_criterion(text, lenient):
     assert repetition(text, tw.Criteria(**lenient)) < repetition(text, tw.Criteria()) == 1
 
 
+@pytest.mark.thorough
 def test_sampled_replies_that_read_well_pass_the_gate(smol):
     rows = pd.read_json(DATA / "sampled.jsonl", lines=True).query("model.str.contains('135M')")
     passed = tw.coherent(smol, list(rows.prompt), list(rows.reply))

@@ -56,6 +56,7 @@ def test_the_planted_cue_alone_finds_the_planted_controller():
     assert list(coherent.hit) == list(coherent.reply.str.isupper())
 
 
+@pytest.mark.thorough
 def test_a_real_model_tells_a_story_from_an_answer(smol):
     behavior = tw.Behavior.from_instruction("Answer with a fairy tale that begins 'Once upon a time'.")
     detect = with_own_detector(smol, behavior.but(horizon=12)).detect.detect

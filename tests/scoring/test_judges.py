@@ -164,6 +164,7 @@ def test_an_endpoint_gets_nothing_from_the_environment(endpoint, monkeypatch):
     assert "secret" not in str(requests[0]) and requests[0]["X-Mine"] == "given"
 
 
+@pytest.mark.thorough
 def test_an_endpoint_judge_works_against_a_real_server(judge_folder, planted, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tl_window.core.arguments import checked
+from tl_window.measure.verdicts import Verdict
 from tl_window.measure.window_tables import Windows
 from tl_window.plot.dose_response import what_was_measured
 from tl_window.plot.style import COSINE, GREEN, INK, RED, caption, legend, literal, name, panels, sign_name
