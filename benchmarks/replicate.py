@@ -10,9 +10,10 @@ import pandas as pd
 from common import machine
 
 import tl_window as tw
+from tl_window.core.targets import both_signs
+from tl_window.model.activations import drive_limits
 
 HELD_OUT_SEED = 1  # fixed before any forecast was scored
-HUGE_DOSE = 100  # at which an uncapped drive is 1.00
 # Behaviour, neuron, trigger and ceiling, from the paper's Tables 7 and 15 and Fig. 15.
 PUBLISHED = {
     "Qwen3-4B": [("language:zh", "L25/F347", 0.32, 0.84)],
@@ -29,15 +30,15 @@ def claim(name, paper, measured):
 
 
 def drive_claims(subject):
-    injected = tw.drive_curve(subject).to_frame().query("mode == 'inject'").groupby("g")
+    neurons = subject.random_neurons(8, subject.criteria.seed)
+    writes = [tw.Direction(neuron.layer, subject.vector(neuron)) for neuron in neurons]  # which are only injected
+    injected = tw.drive_curve(subject, writes, g=[-2, -0.5, 0.5, 2]).to_frame().groupby("g")
     gap = (injected.measured.mean() - injected.nominal.mean()).abs().max()
     claim("drive curve, mean of 8 neurons", "within 0.02 of g/√(1+g²)", f"within {gap:.3f}")
 
-    drives = tw.drive_curve(subject, g=[-HUGE_DOSE, HUGE_DOSE]).to_frame()
-    reached = drives.measured.abs().groupby(drives["mode"]).agg(["median", "min", "max"])
-    for mode in ("inject", "neuron"):
-        text = "{median:.2f} ({min:.2f} to {max:.2f})".format(**reached.loc[mode])
-        claim(f"highest cosine, mode {mode}", "a post-MLP norm caps the neuron", text)
+    limits = pd.Series(drive_limits(subject, both_signs(neurons)))
+    reached = f"{limits.median():.2f} ({limits.min():.2f} to {limits.max():.2f})"
+    claim("highest cosine by the activation", "1, unless a norm follows the MLP", reached)
 
 
 def ceiling_claims(subject, fitted, held_out):

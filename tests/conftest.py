@@ -50,6 +50,11 @@ def _spare_the_libraries():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _check_shapes_afresh():
+    shapes.calls.clear()
+
+
 @dataclass
 class Case:
     family: str

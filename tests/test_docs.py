@@ -117,6 +117,7 @@ def names(planted, shouted):
     }  # fmt: skip
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("place", "call"), PAPER, ids=[place for place, _ in PAPER])
 def test_each_call_gives_a_result_that_shows_saves_and_draws(place, call, names, tmp_path):
     result = eval(call, names)

@@ -107,6 +107,7 @@ def test_a_result_that_was_stored_with_senseless_criteria_still_opens(shouted):
     assert tw.Sweep(shouted.to_frame(), meta, **shouted.tables).settings.criteria.coherent_share == 50
 
 
+@pytest.mark.thorough
 def test_no_unnamed_direction_is_dropped_from_a_whole_dictionary():
     vectors = torch.randn(65_536, 64, generator=torch.Generator().manual_seed(1))  # two share 32 bits of digest
     directions = [tw.Direction(0, vector) for vector in vectors]

@@ -19,6 +19,7 @@ def replicate(monkeypatch):
     return importlib.import_module("replicate")
 
 
+@pytest.mark.thorough
 def test_a_published_controller_is_printed_beside_its_measured_edges(replicate, planted_folder, monkeypatch, capsys):
     published = [("shouting", "L0/F5", 0.11, 0.22), ("shouting", "L1/F3", 0.33, 0.44)]
     monkeypatch.setattr(replicate, "PUBLISHED", {planted_folder.name: published})
@@ -63,11 +64,11 @@ def test_the_papers_neurons_are_dosed_on_a_model_of_their_family(
 
 def test_without_a_norm_after_the_mlp_a_neuron_drives_as_far_as_injection(replicate, planted, capsys):
     replicate.drive_claims(planted)
-    assert re.findall(r"highest cosine.*here: (\S+)", capsys.readouterr().out) == ["1.00", "1.00"]
+    assert re.findall(r"highest cosine.*here: (\S+)", capsys.readouterr().out) == ["1.00"]
 
 
 def test_the_ceiling_claims_give_the_planted_collapse_dose(replicate, planted, capsys):
     replicate.ceiling_claims(planted, fitted=3, held_out=2)
     printed = capsys.readouterr().out
-    m_star, error = (re.search(rf"{claim}.*here: (\S+?),? ", printed)[1] for claim in (r"m\*", "ceiling MAE"))
+    m_star, error = (re.search(rf"{claim}.*here: (\S+?),? ", printed)[1] for claim in (r"m\*", "other neurons"))
     assert float(m_star) == pytest.approx(tiny.MUMBLES, abs=0.06) and float(error) < 0.03

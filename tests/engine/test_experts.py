@@ -174,6 +174,7 @@ def test_controls_come_from_the_neurons_own_expert(mixtral):
     assert len({own.expert for own in mixtral.random_neurons(12, seed=0)}) > 1
 
 
+@pytest.mark.thorough
 def test_the_jobs_and_studies_take_experts(mixtral):
     anything = {"gate": lambda prompt, reply: True}
     undosed = tw.generate(mixtral, [*PROMPTS, "c", "d"], horizon=4)

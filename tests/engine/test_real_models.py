@@ -13,9 +13,8 @@ import tl_window as tw
 PROMPTS = ["3+4=", "Why do people sleep, and what happens when they do not?"]
 
 
-@pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("openai-community/gpt2", marks=pytest.mark.thorough)]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_a_sweeps_replies_are_those_of_transformers_generate_with_a_hook(name, smol):
     subject = smol if "SmolLM2" in name else tw.calibrate(tw.load(name, "cpu"))
     plain, neuron = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tw.Neuron(8, 100)
@@ -40,6 +39,7 @@ def test_an_exported_folder_gives_the_dosed_replies_with_the_published_tokenizer
     assert chat.tokenizer.encode("Hi") == AutoTokenizer.from_pretrained(smol.model.cfg.model_name).encode("Hi")
 
 
+@pytest.mark.thorough
 def test_token_cuts_give_the_reply_at_each_shorter_horizon(smol):
     tokenizer = smol.engine.tokenizer
     tokens = tokenizer.encode("计算机是一种设备 🌱 that is naïve, " * 4)

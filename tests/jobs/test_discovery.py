@@ -66,6 +66,7 @@ def test_a_controller_is_shown_once_and_a_favourite_before_any_probe(planted, mo
     assert told == (["L0/F5 on +v shows", "probing"] if favourites else ["probing", "L0/F5 on +v shows"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("overlap", [False, True])
 def test_no_neuron_is_chosen_on_a_prompt_that_it_is_measured_on(planted, monkeypatch, overlap):
     behavior = begins_loud()
@@ -84,6 +85,7 @@ def test_no_neuron_is_chosen_on_a_prompt_that_it_is_measured_on(planted, monkeyp
     assert not chosen_on & set(found.sweep.to_frame().prompt)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("without_it", [["go x", "go y"], [f"go {letter}" for letter in "zyxwvutsrq"]], ids=len)
 def test_contrast_lists_may_be_unequal_and_unpaired(planted, without_it):
     behavior = begins_loud(contrast=(shouting().contrast[0], without_it), margin=None)
@@ -102,6 +104,7 @@ def test_a_margin_finds_what_the_first_contrast_list_never_shows(planted):
         assert tw.discover(planted, quiet).controllers == [str(CONTROLLER)]
 
 
+@pytest.mark.thorough
 def test_a_detector_that_knows_only_its_own_prompts_is_measured_on_two_thirds_of_them(planted):
     known = dict.fromkeys(shouting().prompts, str.isupper)
     with pytest.warns(UserWarning, match="fired on no reply"):

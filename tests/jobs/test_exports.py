@@ -59,6 +59,7 @@ def test_every_family_takes_a_dose_of_the_embedding(case, tmp_path):
     assert_reproduced(case.subject, tw.Dose(tw.Direction("hook_embed", V), 0.7), tmp_path)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", ["opt", "gptj", *tiny.MIXTURES])
 def test_other_families_and_mixtures(family, tmp_path):
     subject = tw.calibrate(tiny.bridge(tiny.plain(family)), PROMPTS)
@@ -212,6 +213,7 @@ def test_no_flipped_bit_in_a_header_gives_anything_but_a_vector_or_a_plain_error
     assert refused > 50
 
 
+@pytest.mark.thorough
 def test_the_command_exports_a_runs_best_dose_and_sweeps_a_vectors_file(planted_folder, tmp_path):
     def run(*arguments):
         return CliRunner().invoke(app, [*map(str, arguments), "--device", "cpu"])

@@ -94,6 +94,7 @@ def test_a_stored_folder_resumes_with_what_it_lacks(planted, tmp_path, version, 
     assert sweep_as_stored(planted, folder)[1] == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["discover", "unfinished-scan"])
 def test_building_on_a_format_1_folder_keeps_all_that_it_held(planted, tmp_path, name):
     folder = shutil.copytree(FORMAT_1 / name, tmp_path / "run")

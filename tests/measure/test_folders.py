@@ -79,6 +79,7 @@ def test_a_detector_that_fails_late_loses_no_reply(planted):
     assert planted.interrupted.rescore(tiny.shouts).to_frame().hit.sum() == 12
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("changes", "new_replies"),
     [
@@ -224,6 +225,7 @@ HOOKS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", HOOKS)
 def test_a_hook_is_known_by_what_it_does(llama, tmp_path, kind):
     def hooked(amount):

@@ -94,6 +94,7 @@ def test_a_ranking_gives_features_that_can_be_dosed_also_once_it_is_saved(llama,
     assert scores.summary().startswith("80 features")
 
 
+@pytest.mark.thorough
 def test_discover_and_scan_find_a_planted_feature_with_the_planted_neurons_window(planted, tmp_path):
     features, behavior = tw.Features.from_sae(planted_sae()), tiny.shouting()
     of_neuron = tw.discover(planted, behavior, k=1, out=tmp_path).to_frame().iloc[0]
@@ -102,7 +103,9 @@ def test_discover_and_scan_find_a_planted_feature_with_the_planted_neurons_windo
         tw.scan(planted, behavior, among=features),
     ):
         best = found.to_frame().iloc[0]
-        assert found.controllers == ["L0/SAE3"] and found.summary().startswith("8 features")
+        assert (
+            found.controllers == ["L0/SAE3"] and found.funnel.get("features", found.funnel.get("features scanned")) == 8
+        )
         assert (best.trigger, best.ceiling) == pytest.approx((of_neuron.trigger, of_neuron.ceiling))
     assert tw.read(tmp_path).doses[0].target == features[3]
 

@@ -117,7 +117,6 @@ def test_a_run_that_opens_nothing_shows_its_closed_branches_replies(report_of, p
     assert texts(page, ".dosed .text") == list(last.reply) and page.input_value("#branch") == "1"
 
 
-@pytest.mark.filterwarnings("ignore:The detector fired on no reply")
 @pytest.mark.parametrize("hits", [False, True], ids=["no branch", "already present"])
 def test_a_run_with_nothing_dosed_shows_the_undosed_replies(visit, planted, tmp_path, hits):
     found = tw.discover(planted, shouting(detect=lambda prompt, reply: hits), out=tmp_path)

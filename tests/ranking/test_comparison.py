@@ -31,6 +31,7 @@ def test_the_gradient_misses_a_silent_controller_that_curvature_and_the_filter_f
     assert race.funnel.query("ranker == 'mine'").set_index("outcome").neurons.to_dict() == {"inert": 1, "open": 1}
 
 
+@pytest.mark.thorough
 def test_a_small_model_needs_no_contrast_for_curvature_or_the_filter(planted):
     table = tw.compare(planted, shouting(contrast=None), k=2).to_frame().set_index("ranker")
     assert table.controllers[["gradient", "curvature", "causal_filter"]].tolist() == [0, 1, 1]
@@ -99,6 +100,7 @@ def test_a_ranking_whose_order_is_unclear_is_refused(planted, ranking, message):
         picks_of(planted, ranking)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("ranker", "selected_on"),
     [
