@@ -15,7 +15,7 @@ from common import SMALL, first_calls, machine, timed
 import tl_window as tw
 from tl_window.behaviors.questions import QUESTIONS
 from tl_window.engine import face, routing
-from tl_window.engine.cpu import head, twins
+from tl_window.engine.cpu import equal_rows, head
 from tl_window.engine.packed import bare_bridge
 from tl_window.engine.packed.attention import AttentionLayout
 
@@ -68,7 +68,7 @@ SHORTCUTS = {
     "mlp": Shortcut(large_sweep, setting(bare_bridge, "_is_llamas_mlp", lambda module: False)),
     "shortlist": Shortcut(gate_alone, setting(head, "bfloat16_is_faster", lambda: False)),
     "in place": Shortcut(long_replies, setting(AttentionLayout, "_in_place", AttentionLayout._gathered)),  # noqa: SLF001
-    "twins": Shortcut(sweep_of_few_prompts, setting(twins, "MOST_DISTINCT", 0), fast=False),
+    "equal_rows": Shortcut(sweep_of_few_prompts, setting(equal_rows, "MOST_DISTINCT", 0), fast=False),
     "kept residuals": Shortcut(gated_sweep, setting(face, "KEPT_SHARE", 0)),
 }
 

@@ -1,12 +1,14 @@
 """The bookkeeping of a batch, against the same worked out row by row."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
 from tiny import PROMPTS
 
+from tl_window import engine
 from tl_window.engine import Edit, Row, Site
 from tl_window.engine.growing import GrowingReplies
 from tl_window.engine.packed.trie import BLANK, Trie
@@ -72,13 +74,16 @@ def test_tokens_share_a_node_exactly_where_their_text_and_the_doses_below_are_th
             assert nodes.first[nodes.of_token].tolist() == [states.index(own) for own in states]
 
 
+ENGINE = str(Path(engine.__file__).parent)
+
+
 def lines_run(job):
     count = 0
 
     def trace(frame, event, _):
         nonlocal count
         count += event == "line"
-        return trace if "engine" in frame.f_code.co_filename else None
+        return trace if frame.f_code.co_filename.startswith(ENGINE) else None
 
     previous = sys.gettrace()
     sys.settrace(trace)

@@ -9,9 +9,9 @@ from tiny import PROMPTS
 import tl_window as tw
 from tl_window.engine import Row, routing
 from tl_window.engine.cpu import head, kernels
+from tl_window.engine.cpu.equal_rows import EqualRowsOnce
 from tl_window.engine.cpu.head import Head
 from tl_window.engine.cpu.linear import SharedLinear
-from tl_window.engine.cpu.twins import TwinsOnce
 from tl_window.engine.packed.bare_bridge import _is_llamas_mlp
 from tl_window.engine.readout import NOT_FINITE, Readout
 
@@ -187,7 +187,7 @@ def test_rows_with_one_text_are_multiplied_once_until_their_values_part():
         multiplied.append(len(x))
         return torch.nn.functional.linear(x, weight, bias)
 
-    once = TwinsOnce(product, tokens)
+    once = EqualRowsOnce(product, tokens)
     for values in (x, torch.randn_like(x), x):
         torch.testing.assert_close(once(values, weight, bias), values @ weight.T + bias)
     assert multiplied == [3, 10, 10]

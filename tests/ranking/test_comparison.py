@@ -126,3 +126,8 @@ def test_a_race_that_could_not_be_tested_still_draws_its_ranks(planted):
     present = shouting(detect=lambda prompt, reply: True)
     yields, _, places = tw.plot.rankers(tw.compare(planted, present, 1, ["gradient"], known=[CONTROLLER])).axes
     assert "not tested" in yields.get_yticklabels()[0].get_text() and len(places.collections) == 1
+
+
+def test_a_known_direction_is_refused_before_any_ranker_runs(planted):
+    with pytest.raises(ValueError, match="known holds a direction"):
+        tw.compare(planted, shouting(), known=[tw.Direction(0, planted.vector(CONTROLLER))])

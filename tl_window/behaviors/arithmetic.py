@@ -102,11 +102,16 @@ def _items(prompt: Prompt) -> list[int]:
     return max(map(_numbers, reversed(lists)), key=len, default=[])
 
 
+def _bracketed(numbers: list[int]) -> str:
+    """Numbers as text in which one list can be sought in another."""
+    return "".join(f"[{number}]" for number in numbers)
+
+
 def _sorts_descending(prompt: Prompt, reply: str) -> bool | None:
     """Whether the first reordering of the list is descending. A reply that has none is disrupted, not reversed."""
     items = _items(prompt)
-    echo, listed = (" " + "  ".join(map(str, numbers)) + " " for numbers in (items, _numbers(reply)))
-    numbers = _numbers(listed.replace(echo, ""))
+    echo = _bracketed(items)
+    numbers = _numbers(_bracketed(_numbers(reply)).replace(echo, ""))
     runs = (numbers[i : i + len(items)] for i in range(len(numbers)))
     answer = next((run for run in runs if sorted(run) == sorted(items)), None)
     return None if answer is None else answer == sorted(items, reverse=True)

@@ -43,7 +43,8 @@ class Sizes:
 
     def experts(self, layer: int) -> Sequence[int | None]:
         """The numbers of a layer's experts. A dense layer has the one expert None."""
-        return range(len(self.expert_widths[layer])) or [None]
+        widths = self.expert_widths[layer]
+        return range(len(widths)) if widths else [None]
 
     def column(self, neuron: Neuron) -> int:
         """A neuron's number among all of its layer's."""

@@ -102,6 +102,10 @@ class Engine:
         """How many neurons a dense layer or an expert has. If none can be dosed, the error says why."""
         return len(self._adapter.neurons[layer].down_projection(expert))
 
+    def check_neurons(self, layer: int) -> None:
+        """Refuse, with the reason, a layer that has no neuron that can be dosed."""
+        self._adapter.neurons[layer].down_projection(self.sizes.experts(layer)[0])
+
     @property
     def readable_layers(self) -> list[int]:
         """The layers that have neurons whose writes can be read."""

@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tl_window.core.stats import Ints
 from tl_window.engine.adapter import ModelAdapter
+from tl_window.engine.cpu.equal_rows import EqualRowsOnce
 from tl_window.engine.cpu.kernels import KERNELS, Kernel, UseProduct
-from tl_window.engine.cpu.twins import TwinsOnce
 from tl_window.engine.edits import BatchEdits
 from tl_window.engine.readout import Readout, Watch
 from tl_window.engine.rows import Row, Site
@@ -24,7 +24,7 @@ from tl_window.engine.taps import NeuronTap
 
 
 class OwnHooksBatch:
-    """Rows as one padded tensor: on the left when they will grow, otherwise on the right. `twins_once` spares the
+    """Rows as one padded tensor: on the left when they will grow, otherwise on the right. `equal_rows_once` spares the
     products of rows that are alike."""
 
     def __init__(
@@ -34,12 +34,12 @@ class OwnHooksBatch:
         horizon: int,
         kernel: Kernel,
         cache: bool,
-        twins_once: bool = False,
+        equal_rows_once: bool = False,
     ) -> None:
         self._adapter = adapter
         self._rows = rows
         self._kernel = kernel
-        self._twins_once = twins_once
+        self._equal_rows_once = equal_rows_once
         self._device = adapter.device
         self._edits = BatchEdits(rows, self._device)
         self._live = np.arange(len(rows))
@@ -129,7 +129,7 @@ class OwnHooksBatch:
         if self._device.type != "cpu" or torch.is_grad_enabled():
             return nullcontext()
         product = KERNELS[self._kernel]
-        return UseProduct(TwinsOnce(product, self._tokens) if self._twins_once else product)
+        return UseProduct(EqualRowsOnce(product, self._tokens) if self._equal_rows_once else product)
 
     def _forward(self, new: int) -> Float[Tensor, "row position vocab"]:
         model, tokens, mask = self._adapter.model, self._tokens[:, -new:], (self._position >= 0).long()

@@ -92,7 +92,7 @@ class OwnHooksRoute:
     cache: bool = True
     pads_after: bool = True
     batches: bool = True
-    twins_once: bool = True
+    equal_rows_once: bool = True
     is_fast = False
     whole_logits = 0
     runs_in_chunks = False
@@ -109,7 +109,7 @@ class OwnHooksRoute:
 
     def open(self, rows: Sequence[Row], horizon: int) -> Batch:
         open_batch = partial(
-            OwnHooksBatch, self.adapter, kernel=self.kernel, cache=self.cache, twins_once=self.twins_once
+            OwnHooksBatch, self.adapter, kernel=self.kernel, cache=self.cache, equal_rows_once=self.equal_rows_once
         )
         # With a cache, a hook on the last position acts at every step of a rollout, so it must on forced replies too.
         if self.cache and not self.pads_after and not horizon:

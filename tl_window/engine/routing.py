@@ -62,7 +62,7 @@ class Router:
         """The model's own forward pass, with no shortcut: a folder keeps a digest of its every bit."""
         route = self.choose(length, named_hooks=True)
         assert isinstance(route, OwnHooksRoute)
-        return replace(route, kernel="torch", twins_once=False)
+        return replace(route, kernel="torch", equal_rows_once=False)
 
     def uncached(self) -> Route:
         """The route for a reply that passes the model's switch of rotation, after which no cached key is right."""

@@ -37,7 +37,7 @@ class Sampler:
     def _draw(self, logits: Float[Tensor, "row vocab"], rows: Ints) -> Int[Tensor, "row"]:
         top = logits.amax(-1, keepdim=True)
         weights = logits.float().sub_(top).div_(max(self._sampling.temperature, 1e-30)).exp_()
-        tokens = self._race(weights, rows)
+        tokens = self._draw_by_weight(weights, rows)
         if self._sampling.top_p < 1:
             self._redraw_the_tail(tokens, weights, rows)
         return tokens.where(top[:, 0].isfinite(), NOT_FINITE)
@@ -52,9 +52,9 @@ class Sampler:
             is_outside = likelier.sum(-1) >= limits[unsettled]
             unsettled, weights = unsettled[is_outside], likelier[is_outside]
             if len(unsettled):
-                tokens[unsettled] = self._race(weights, rows[unsettled.tolist()])
+                tokens[unsettled] = self._draw_by_weight(weights, rows[unsettled.tolist()])
 
-    def _race(self, weights: Float[Tensor, "row vocab"], rows: Ints) -> Int[Tensor, "row"]:
+    def _draw_by_weight(self, weights: Float[Tensor, "row vocab"], rows: Ints) -> Int[Tensor, "row"]:
         """Draw in proportion to the weights: first a block of tokens, and then a token in it.
 
         Each choice is the largest weight over an exponential time. Unlike a search in cumulative sums, that is not

@@ -17,7 +17,7 @@ from tl_window.core.progress import Progress
 from tl_window.core.targets import Branch, both_signs
 from tl_window.core.wording import worded
 from tl_window.jobs.screening import Screening
-from tl_window.jobs.verification import News, finished, verify
+from tl_window.jobs.verification import Announcer, finished, verify
 from tl_window.measure.experiments import Experiment
 from tl_window.measure.pilots import pilot
 from tl_window.measure.recording import recorded
@@ -96,16 +96,16 @@ def discover(
             warnings.warn(caution, stacklevel=3)
             experiment = replace(experiment, settings=experiment.settings.with_details(caution=caution))
 
-        news = News()
+        announcer = Announcer()
         finalists, pilots, counts = _choose(
-            Screening(experiment, features, replies, selection), k, effort, news, progress
+            Screening(experiment, features, replies, selection), k, effort, announcer, progress
         )
 
         windows_time = WINDOW_TIME * len(finalists)
         report_time = 0 if out is None else REPORT_SHARE * windows_time
         progress.expect(windows_time + report_time)
         with progress.part(windows_time, "finding windows"):
-            found = verify(experiment, finalists, controls, news)
+            found = verify(experiment, finalists, controls, announcer)
         counts["controllers"] = len(found.controllers)
         funnel = pd.DataFrame({"stage": list(counts), "kept": list(counts.values())})
         with progress.part(report_time, "writing the report"):
@@ -120,7 +120,7 @@ class _Choice(NamedTuple):
     counts: dict[str, int]
 
 
-def _choose(screening: Screening, k: int, effort: float, news: News, progress: Progress) -> _Choice:
+def _choose(screening: Screening, k: int, effort: float, announcer: Announcer, progress: Progress) -> _Choice:
     experiment, features, replies = screening.experiment, screening.features, screening.replies
     level = experiment.behavior.level
     onset = int(np.median([onset for onset in replies.onsets if onset])) if replies.is_shown else None
@@ -133,14 +133,14 @@ def _choose(screening: Screening, k: int, effort: float, news: News, progress: P
         favourites = screening.favourites()
     with progress.part(FAVOURITES_TIME):
         favourite = _strongest(favourites, run_pilots(favourites), level)
-        news.look_ahead(experiment, favourite)
+        announcer.look_ahead(experiment, favourite)
 
     with progress.part(PROBES_TIME * effort**0.5, "probing"):
         listed = screening.shortlist(effort)
     branches = features.branches(listed.best)
     with progress.part(PILOTS_TIME * effort**0.5, "piloting"):
         pilots = listed.best.join(run_pilots(branches), how="inner")
-        news.look_ahead(experiment, _strongest(branches, pilots, level))
+        announcer.look_ahead(experiment, _strongest(branches, pilots, level))
 
     ranked = [branches[i] for i in _finalists(pilots, level)]
     finalists = _of_first_targets(ranked, k)

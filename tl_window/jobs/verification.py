@@ -14,7 +14,7 @@ from tl_window.plot.reports import write_report
 from tl_window.plot.style import branch_name
 
 
-class News:
+class Announcer:
     """Tells the user of each branch that shows the behaviour, once."""
 
     def __init__(self) -> None:
@@ -32,9 +32,11 @@ class News:
                 self.tell(branch)
 
 
-def verify(experiment: Experiment, candidates: Sequence[Branch], n_controls: int, news: News | None = None) -> Windows:
+def verify(
+    experiment: Experiment, candidates: Sequence[Branch], n_controls: int, announcer: Announcer | None = None
+) -> Windows:
     """The candidates' windows, ranked, with `n_controls` matched neurons dosed for each open one."""
-    found = search_windows(experiment, candidates, n_controls, when_open=(news or News()).tell).ranked()
+    found = search_windows(experiment, candidates, n_controls, when_open=(announcer or Announcer()).tell).ranked()
     names = dict.fromkeys(str(branch.target) for branch in candidates)
     table = found.to_frame()
     table["candidate"] = table.target.map({name: place for place, name in enumerate(names, 1)})

@@ -15,6 +15,7 @@ MULTIPLES = (0.55, 0.8, 1.15, 1.65)  # the doses, as multiples of the probe's
 FIRST_PROMPTS = 2  # for each of them
 MOST_PROMPTS = 8  # for the middle of those at which a branch hit
 SLACK = 4  # tokens beyond those in which the behaviour shows when it is asked for
+HORIZONS_TRIED = 4
 FIRST_WAVE = 0.4  # of the branches
 WAVE = 0.2  # and then this share at a time
 SMALLEST_WAVE = 16
@@ -83,8 +84,12 @@ def _telling_prompts(selection: Experiment, onset: int | None) -> tuple[list[int
     requests, whole = selection.on_every_prompt(), selection.behavior.horizon
     replies = selection.replies(requests)
     misses = [i for i, hit in enumerate(selection.hits(requests, replies)) if not hit]
-    for horizon in range(onset + SLACK, whole, 2 * SLACK)[:4] if onset and misses else ():
+    if not misses:
+        return list(range(len(requests))), whole
+    if not onset:
+        return misses, whole
+    for horizon in range(onset + SLACK, whole, 2 * SLACK)[:HORIZONS_TRIED]:
         hits = selection.hits(requests, [reply.opening(horizon) for reply in replies])
         if not any(hits[i] for i in misses):
             return misses, horizon
-    return misses or list(range(len(requests))), whole
+    return misses, whole

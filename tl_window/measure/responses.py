@@ -121,7 +121,7 @@ def dose_responses(sweep: Sweep) -> Iterator[DoseResponse]:
                 c0=target.c0,
                 drive_limit=target.reach_plus if sign > 0 else target.reach_minus,
                 coordinate=coordinate_of(target.target, target.mode, sweep.settings),
-                g=sign * sizes + 0.0,
+                g=sign * sizes + 0.0,  # so that dose 0 is not −0
                 measured=sign * rows.cosine.groupby(dose).mean().to_numpy(),
                 outcomes=outcomes,
                 rows=rows,

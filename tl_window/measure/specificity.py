@@ -26,7 +26,7 @@ PLAINLY_SHOWN = 2  # times the limit: controls that show this much in their firs
 LARGER_PANEL = 4  # times as many controls must agree before a window that they match at its peak stays open
 
 
-class _Trial(NamedTuple):
+class _ControlRun(NamedTuple):
     """The first `n_controls` of one branch at one of its doses, on every prompt each or on a share of them."""
 
     response: DoseResponse
@@ -62,8 +62,8 @@ def _with_controls(
     )
     branches = {(own.target, own.sign) for own in opened}
 
-    def run(trials: Sequence[_Trial], so_far: Sweep) -> Sweep:
-        asked = [(trial, request) for trial in trials for request in _requests(experiment, trial, by_name, controls)]
+    def extended(runs: Sequence[_ControlRun], so_far: Sweep) -> Sweep:
+        asked = [(run, request) for run in runs for request in _requests(experiment, run, by_name, controls)]
         if not asked:
             return so_far
         replies = pd.concat([so_far.tables.get(CONTROL_REPLIES), _replies(experiment, asked)])
@@ -75,24 +75,24 @@ def _with_controls(
 
     for at_peak in (True, False):
         first = [
-            _Trial(own, dose, n, in_full=experiment.settings.behavior.group_detector)
+            _ControlRun(own, dose, n, in_full=experiment.settings.behavior.group_detector)
             for own, dose in window_doses(sweep)
             if (dose == peak_dose(own, criteria)) == at_peak and not own.is_specific(level, criteria)
         ]
-        sweep = run(first, sweep)
+        sweep = extended(first, sweep)
         in_doubt = [
-            _Trial(own, dose, n, in_full=True)
+            _ControlRun(own, dose, n, in_full=True)
             for own, dose in window_doses(sweep)
             if 0 < own.share_by_controls[dose] <= PLAINLY_SHOWN * criteria.control_share
         ]
-        sweep = run(in_doubt, sweep)
+        sweep = extended(in_doubt, sweep)
     # Among many doses, a few neurons will be quiet at one by chance.
     exceptions = [
-        _Trial(own, dose, LARGER_PANEL * n, in_full=True)
+        _ControlRun(own, dose, LARGER_PANEL * n, in_full=True)
         for own, dose in window_doses(sweep)
         if own.share_by_controls[dose] <= criteria.control_share < own.share_by_controls[peak_dose(own, criteria)]
     ]
-    return run(exceptions, sweep)
+    return extended(exceptions, sweep)
 
 
 def _shared_controls(
@@ -112,21 +112,19 @@ def _shared_controls(
 
 
 def _requests(
-    experiment: Experiment, trial: _Trial, by_name: Mapping[str, Target], controls: Mapping[Target, Sequence[Target]]
+    experiment: Experiment, run: _ControlRun, by_name: Mapping[str, Target], controls: Mapping[Target, Sequence[Target]]
 ) -> Iterator[Request]:
     """The controls take turns on the prompts, so that each prompt counts equally."""
-    target, n_prompts = by_name[trial.response.target], len(experiment.prompt_ids)
-    own, given = controls[target][: trial.n_controls], experiment.dose(target, trial.response.g[trial.dose])
-    turns = len(own) if trial.in_full else min(ceil(FIRST_REPLIES / n_prompts), len(own))
+    target, n_prompts = by_name[run.response.target], len(experiment.prompt_ids)
+    own, given = controls[target][: run.n_controls], experiment.dose(target, run.response.g[run.dose])
+    turns = len(own) if run.in_full else min(ceil(FIRST_REPLIES / n_prompts), len(own))
     for turn in range(turns):
         for prompt in range(n_prompts):
             yield Request(prompt, (replace(given, target=own[(prompt + turn) % len(own)]),))
 
 
-def _replies(experiment: Experiment, asked: Sequence[tuple[_Trial, Request]]) -> pd.DataFrame:
+def _replies(experiment: Experiment, asked: Sequence[tuple[_ControlRun, Request]]) -> pd.DataFrame:
     """Hits count even in collapsed replies, so the gate is spared."""
     scored = experiment.run([request for _, request in asked], "dosing random controls", gated=False)
-    labels = [
-        (trial.response.target, trial.response.g[trial.dose], str(request.doses[0].target)) for trial, request in asked
-    ]
+    labels = [(run.response.target, run.response.g[run.dose], str(request.doses[0].target)) for run, request in asked]
     return reply_table(scored, experiment.behavior.prompts, pd.DataFrame(labels, columns=["target", "g", "control"]))

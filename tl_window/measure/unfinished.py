@@ -29,16 +29,14 @@ def finished_so_far(settings: Settings, keys: CallKeys, store: Store) -> Sweep:
     @cache
     def label(doses: str) -> tuple[str, float] | None:
         """The target's name and g, if these doses are of the kind that the call gives."""
-        match doses_from_text(doses):
-            case []:
-                return UNDOSED
-            case [dose] if (dose.target, dose.mode) in names and (
-                dose.start,
-                dose.stop,
-                list(dose.positions),
-            ) == schedule:
-                return names[dose.target, dose.mode], dose.amount
-        return None
+        given = doses_from_text(doses)
+        if not given:
+            return UNDOSED
+        dose, *others = given
+        is_on_schedule = (dose.start, dose.stop, list(dose.positions)) == schedule
+        if others or not is_on_schedule or (dose.target, dose.mode) not in names:
+            return None
+        return names[dose.target, dose.mode], dose.amount
 
     def is_wanted(key: ReplyKey) -> bool:
         decoded_alike = key.horizon == settings.behavior.horizon and key.loop_length in (0, keys.loop_length)

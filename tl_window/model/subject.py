@@ -91,7 +91,7 @@ class Subject:
             raise ValueError(f"{outside} and neurons 0-{self.engine.width(*self._first_mlp()) - 1}.")
         experts = sizes.experts(layer)
         if neuron.expert not in experts:
-            self.engine.width(layer, experts[0])
+            self.engine.check_neurons(layer)
             example = Neuron(layer, neuron.index, experts[0])
             has = "is dense" if experts[0] is None else f"is a mixture of experts, numbered 0-{experts[-1]}"
             raise ValueError(f"{neuron} is outside this model: layer {layer} {has}. Name a neuron such as {example}.")
@@ -121,7 +121,7 @@ class Subject:
         if not band or band[0] < 0 or band[-1] >= self.n_layers:
             raise ValueError(f"The layers {band} are not a band of this model: it has layers 0-{self.n_layers - 1}.")
         for layer in band:
-            self.engine.width(layer, self.engine.sizes.experts(layer)[0])
+            self.engine.check_neurons(layer)
         return band
 
     def norm_at(self, layer: int) -> float:

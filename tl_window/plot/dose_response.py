@@ -1,6 +1,7 @@
 """Figures of windows: one to a panel, or several on one."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import PurePath
 
 import numpy as np
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from tl_window.core.arguments import checked
 from tl_window.core.geometry import drive
 from tl_window.core.settings import Settings
+from tl_window.core.stats import Floats
 from tl_window.core.targets import Targets, listed
 from tl_window.measure.sweeps import Sweep, coordinate_of
 from tl_window.measure.tables import with_interval
@@ -173,11 +175,12 @@ def _share_out_signs(ax: Axes, doses: pd.DataFrame, branches: pd.DataFrame) -> i
 
     (sign,) = opened
     limits = ax.get_xlim()
-    squeeze, spread = (
-        (lambda x: np.where(x * sign < 0, x / SQUEEZE, x)),
-        (lambda x: np.where(x * sign < 0, x * SQUEEZE, x)),
-    )
-    ax.set_xscale("function", functions=(squeeze, spread))
+
+    def stretch_other_sign(factor: float, x: Floats) -> Floats:
+        return np.where(x * sign < 0, x * factor, x)
+
+    there_and_back = partial(stretch_other_sign, 1 / SQUEEZE), partial(stretch_other_sign, SQUEEZE)
+    ax.set_xscale("function", functions=there_and_back)
     ax.set_xticks(sign * np.array([-0.5, 0, 0.2, 0.4, 0.6, 0.8]) + 0.0)
     ax.set_xlim(limits)
     return -sign

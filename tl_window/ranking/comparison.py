@@ -11,7 +11,7 @@ from tl_window.core.arguments import checked
 from tl_window.core.checks import check_count
 from tl_window.core.prompts import Prompt
 from tl_window.core.stats import wilson
-from tl_window.core.targets import Targets, listed
+from tl_window.core.targets import Targets, listed, neurons_only
 from tl_window.measure.search import find_windows
 from tl_window.measure.verdicts import Verdict
 from tl_window.measure.window_tables import Windows
@@ -79,7 +79,7 @@ def compare(
     check_count("k", k)
     behavior.need_detector()
     entrants = entrants_of(rankers)
-    known_names = [str(target) for target in subject.targets(known)] if known is not None and listed(known) else []
+    known_names = _known_names(subject, known)
     given_pool = None if pool is None else pool_of(subject, behavior, pool)
 
     rankings: dict[str, Scores] = {}
@@ -117,6 +117,14 @@ def compare(
         funnel=picks.groupby(["ranker", "outcome"], sort=False).size().reset_index(name="neurons"),
         windows=found.to_frame(),
     )
+
+
+def _known_names(subject: Subject, known: Targets | None) -> list[str]:
+    given = [] if known is None else listed(known)
+    if not given:
+        return []
+    refusal = "known holds a direction, which no ranker of neurons can find. Name neurons only."
+    return list(map(str, neurons_only(subject.targets(given), refusal)))
 
 
 def _held_out(behavior: Behavior, selected_on: Sequence[Prompt]) -> Behavior:

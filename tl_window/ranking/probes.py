@@ -45,6 +45,8 @@ def example_shares(
 
     Without `in_question` the dose begins at the last prompt token, so that all branches share the prompt's work.
     """
+    if not branches:
+        return np.zeros(0)
     rows = [
         example.row(_edits(subject, branch, g, example.prompt, None if in_question else 0))
         for branch in branches
@@ -52,7 +54,7 @@ def example_shares(
     ]
     found = log_probs(subject, rows, "probing")
     closed = np.zeros(len(branches))
-    for number, example in enumerate(examples if branches else ()):
+    for number, example in enumerate(examples):
         gain = np.stack(found[number :: len(examples)]) - example.plain
         made_up = np.minimum(gain, example.own - example.plain)[:, example.decisive].sum(1)
         closed += made_up + LOSS_WEIGHT * np.minimum(gain, 0)[:, ~example.decisive].sum(1)

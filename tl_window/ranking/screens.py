@@ -53,11 +53,11 @@ def screen(
 def contrast_scores(features: FeatureSet, rows: ContrastRows) -> dict[str, FeatureValues]:
     """Δa/B and the write's cosine with the contrast, at the prompt and over the reply, standardised within layers."""
     gaps, cosines = gaps_and_cosines(features, rows)
-    counts = ~_builds_sink(features)
+    builds_sink = _builds_sink(features)
     scores = {}
     for place, gap, cosine in zip(Gap._fields, gaps, cosines, strict=True):
-        scores[f"Δa, {place}"] = features.standardised(counts * gap / features.budgets())
-        scores[f"cosine, {place}"] = features.standardised(counts * cosine)
+        scores[f"Δa, {place}"] = features.standardised(gap.masked_fill(builds_sink, 0) / features.budgets())
+        scores[f"cosine, {place}"] = features.standardised(cosine.masked_fill(builds_sink, 0))
     return scores
 
 

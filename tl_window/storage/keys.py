@@ -48,6 +48,7 @@ class DoseKey(NamedTuple):
 
 
 def doses_as_text(doses: Iterable[DoseKey]) -> str:
+    """A dose that names no positions leaves out that last field."""
     return json.dumps([dose if dose.positions else dose[:-1] for dose in doses])
 
 
@@ -71,7 +72,8 @@ class ReplyKey(NamedTuple):
     sampling: str = ""
 
     def digest(self) -> str:
-        return digest(self if self.sampling else self[:-1])
+        without_sampling = self[:-1]
+        return digest(self if self.sampling else without_sampling)
 
     def uncut(self) -> "ReplyKey":
         return self._replace(loop_length=0)

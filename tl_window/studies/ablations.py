@@ -70,8 +70,10 @@ def _silencing(condition: str, neurons: Sequence[Neuron]) -> Condition:
 
 def _matched_sets(subject: Subject, neurons: Sequence[Neuron], n: int) -> list[tuple[Neuron, ...]]:
     """Up to `n` sets with a match for each neuron. No neuron is in two."""
+    if n == 0:
+        return []
     taken, matches = list(neurons), []
-    for neuron in neurons if n else ():
+    for neuron in neurons:
         matches.append(matched_neurons(subject, neuron, n, avoid=taken))
         taken += matches[-1]
     return list(zip(*matches, strict=False))

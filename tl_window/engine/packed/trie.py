@@ -59,9 +59,9 @@ class Trie:
         row = np.broadcast_to(live[:, None], tokens.shape)
         position = np.where(is_token, self._lengths[row] + np.arange(tokens.shape[1]), 0)
         clean = _name_prefixes(self._clean_tips[live], tokens)
-        dosed = _name_prefixes(
-            self._dosed_tips[live], tokens + (tokens.max() + 1) * self._kind[row, position] * is_token
-        )
+        edits = np.where(is_token, self._kind[row, position], 0)
+        tokens_with_edits = tokens + (tokens.max() + 1) * edits  # one number for each pair
+        dosed = _name_prefixes(self._dosed_tips[live], tokens_with_edits)
 
         last = np.arange(len(live)), counts - 1
         self._clean_tips[live], self._dosed_tips[live] = clean[last], dosed[last]
