@@ -177,7 +177,7 @@ def test_a_scan_uses_discovers_probe_where_the_contrast_shows_the_behaviour(plan
 def test_a_searchs_table_leads_with_controllers_and_counts_the_other_branches(planted):
     found = tw.scan(planted, shouting(), 0, keep=1)
     heading, columns, row, folded, _, funnel = repr(found).splitlines()
-    assert heading.endswith("1 of 2 branches open") and folded.endswith("1 decoupled.")
+    assert heading.endswith("1 of 2 branches open") and folded.startswith("Not shown: 1 decoupled.")
     shown = dict(zip(columns.split(), row.split(), strict=True))
     assert float(shown["peak_at"]) == pytest.approx(tw.drive(float(shown["g"])), abs=0.01)
     assert float(shown["trigger"]) < float(shown["peak_at"]) < float(shown["ceiling"])

@@ -129,7 +129,7 @@ class Windows(Result, kind="Windows"):
         folded = self._table.verdict.drop(self._shown_rows().index).value_counts()
         if len(folded):
             verdicts = ", ".join(f"{count} {verdict}" for verdict, count in folded.items())
-            notes.append(f"Not open, and in .to_frame(): {verdicts}.")
+            notes.append(f"Not shown: {verdicts}. The whole table is in .to_frame().")
         if (self._table.verdict == Verdict.OPEN).any():
             notes.append(UNITS)
         if self.funnel:

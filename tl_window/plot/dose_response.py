@@ -78,7 +78,7 @@ def window(result: Sweep | Windows, targets: Targets | None = None, *, ax: Axes 
         own, branches = doses[doses.target == target], edges[edges.target == target]
         _curves(axis, own, settings, is_scored)
         for _, branch in branches.iterrows():
-            _edges(axis, branch)
+            _edges(axis, branch, highest=(branch["sign"] * own.cosine).max())
         squeezed = _share_out_signs(axis, own, branches)
         axis.set_ylim(-0.03, 1.05)
 
@@ -103,7 +103,7 @@ def overlay(result: Sweep | Windows, targets: Targets | None = None, *, ax: Axes
     names = chosen(found.to_frame().target, targets)[: len(COLOURS) if targets is None else None]
     if not names:
         raise ValueError("These windows have no rows, so there is nothing to overlay.")
-    figure, (axis,) = panels(1, ax, size=(4.6, 3.5))
+    figure, (axis,) = panels(1, ax, size=(4.6, 3.9))
     settings, doses = found.settings, dose_table(found.sweep.only(names))
     for i, (target, row) in enumerate(found.best().loc[names].iterrows()):
         own = doses[(doses.target == target) & (doses.g * row.sign >= 0)].sort_values("g", key=abs)
@@ -143,7 +143,8 @@ def _level(ax: Axes, settings: Settings) -> None:
     ax.axhline(settings.behavior.level, color=GREY, linewidth=0.7, linestyle=":", label="level that opens")
 
 
-def _edges(ax: Axes, branch: pd.Series) -> None:
+def _edges(ax: Axes, branch: pd.Series, highest: float) -> None:
+    """An interval that has no upper end runs to the `highest` cosine that was dosed."""
     sign = branch["sign"]
     if branch.verdict == Verdict.OPEN:
         start, end = sign * branch.trigger, sign * (branch.trigger + branch.width)
@@ -152,7 +153,7 @@ def _edges(ax: Axes, branch: pd.Series) -> None:
         if not np.isnan(branch[edge]):
             ax.axvline(sign * branch[edge], color=colour, linestyle=dashes, linewidth=1.2, label=edge)
             ax.plot(
-                [sign * branch[f"{edge}_low"], sign * branch[f"{edge}_high"]],
+                [sign * branch[f"{edge}_low"], sign * np.fmin(branch[f"{edge}_high"], highest)],
                 [1.0, 1.0],
                 color=colour,
                 linewidth=3,
