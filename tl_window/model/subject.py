@@ -263,7 +263,7 @@ class Subject:
         facts = [
             f"{self.n_layers} layers",
             f"‖r‖ {self.norms.min():.3g} to {self.norms.max():.3g}",
-            f"median participation ratio {self.participation_ratios.median():.1f}",
+            f"median participation ratio {self.participation_ratios.quantile(0.5):.1f}",
         ]
         if self.post_norm:
             facts.append("post-norm")
