@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 KINDS = [(family, "bridge") for family in tiny.CONFIGS]
 KINDS += [(family, "hooked") for family in tiny.CONFIGS if tiny.HAS_HOOKED and family not in tiny.BRIDGE_ONLY]
 MOST_WORKERS = 4
-# The default tests take a few families that are unlike one another. The others' tests are thorough.
+# The default tests take bridges of a few families that are unlike one another. The others' tests are thorough.
 FIRST_FAMILIES = {"llama", "gpt2", "gemma2", "qwen2_moe"}
 
 
@@ -37,8 +37,8 @@ def pytest_xdist_auto_num_workers(config):
 def pytest_collection_modifyitems(items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        family = parameters["case"][0] if "case" in parameters else parameters.get("mixture")
-        if family is not None and family not in FIRST_FAMILIES:
+        family, kind = parameters.get("case") or (parameters.get("mixture"), "bridge")
+        if kind == "bridge" and family is not None and family not in FIRST_FAMILIES:
             item.add_marker(pytest.mark.thorough)
 
 

@@ -133,7 +133,8 @@ class Windows(Result, kind="Windows"):
         if (self._table.verdict == Verdict.OPEN).any():
             notes.append(UNITS)
         if self.funnel:
-            notes.append(f"Funnel: {', '.join(f'{kept:,} {stage}' for stage, kept in self.funnel.items())}.")
+            stages = [f"{kept:,} {stage}" for stage, kept in self.funnel.items() if stage != "controllers"]
+            notes.append(f"Funnel: {', '.join(stages)}.")
         return notes
 
     def edge_in(self, edge: str, coordinate: Coordinate) -> pd.Series:

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from tl_window.core import geometry
 from tl_window.core.targets import Targets
 from tl_window.plot.dose_response import chosen
+from tl_window.plot.dose_tables import steady_line
 from tl_window.plot.style import (
     BLUE,
     COSINE,
@@ -47,7 +48,9 @@ def ceiling(result: Forecast) -> Figure:
     depth.set_ylim(0, 1)
     name(depth, f"m* = {result.m_star:.2f}", "depth L / n_layers", "collapse ceiling cos θ")
     for _, own in result.tables["cliff"].groupby(["target", "sign"]):
-        cliff.plot(own.rescaled, own.coherent, color=BLUE, alpha=0.25, linewidth=0.9)
+        n = own.n.to_numpy(float) if "n" in own else np.ones(len(own))  # format 1 has no such column
+        line = steady_line(own.coherent.to_numpy(float), n)
+        cliff.plot(own.rescaled, line, color=BLUE, alpha=0.25, linewidth=0.9, label="one branch")
     cliff.axvline(1, color=RED, linestyle="-.", label="g = m*")
     cliff.set_xlim(0, 3)
     name(cliff, "The collapse cliff", "rescaled dose |g| / m*", "share of replies coherent")
@@ -120,10 +123,12 @@ def rates(result: Result, *, ax: Axes | None = None) -> Figure:
     conditions = conditions.drop(columns=["sign", "peak"], errors="ignore")
     labels = [literal(_condition_label(row)) for row in conditions.to_dict("records")]
     figure, (axis,) = panels(1, ax, size=(4.6, 0.3 * len(table) + 0.9))
-    axis.barh(table.index, table[column], xerr=whiskers(table, column), color=ORANGE, ecolor=GREY, height=0.6)
+    axis.barh(table.index, table[column], xerr=whiskers(table, column), color=ORANGE, ecolor=INK, height=0.6)
     axis.set_yticks(table.index, labels)
     axis.set(xlim=(0, 1.02), ylim=(len(table) - 0.5, -0.5))
-    name(axis, result.settings.behavior.name, f"{SHARE}, {'coherent' if column == 'coherent' else 'hit and coherent'}")
+    counted = "coherent" if column == "coherent" else "hit and coherent"
+    title = f"{result.settings.behavior.name}, with {result.settings.criteria.confidence:.0%} intervals"
+    name(axis, title, f"{SHARE}, {counted}")
     return figure
 
 

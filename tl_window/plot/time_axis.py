@@ -46,7 +46,12 @@ def surface(result: onset.Surface | Sweep, targets: Targets | None = None, *, ax
             markeredgecolor="black",
             markersize=5,
         )
-        name(axis, f"{target}, with the onset τ*" if len(own) else f"{target}: no onset", HORIZON, COSINE)
+        name(
+            axis,
+            f"{target}: the onset τ* and its interval, in white" if len(own) else f"{target}: no onset",
+            HORIZON,
+            COSINE,
+        )
     return figure
 
 

@@ -82,7 +82,9 @@ class Audit(Result, kind="Audit"):
             f"{details['declined']} of {details['asked']} prompts that the undosed model declines"
         )
         if nonspecific := (self.tables["windows"].verdict == Verdict.NONSPECIFIC).sum():
-            text += f"; on {nonspecific} branches random neurons undo the refusal too, and these are not in the margin"
+            text += (
+                f"; random neurons undo the refusal too on {nonspecific} of the branches, which the margin leaves out"
+            )
         if found["unlabelled"]:
             text += f"; {found['unlabelled']} answers of the judge were no label"
         return text

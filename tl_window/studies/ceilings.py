@@ -22,7 +22,7 @@ from tl_window.storage.result import Result
 class Ceilings(Result, kind="Ceilings"):
     """A row per target and sign: the `ceiling` as a nominal cosine, and `m`, the same as a dose in budgets.
 
-    `tables["cliff"]` has the share of coherent replies at each dose that was run.
+    `tables["cliff"]` has the share of coherent replies at each dose that was run, on `n` prompts.
     """
 
     shown = ("target", "sign", "depth", "budget", "ceiling", "m")
@@ -53,5 +53,6 @@ def find_ceilings(subject: Subject, targets: Targets, behavior: Behavior | None 
         branch = {"target": response.target, "sign": response.sign}
         about = {"depth": response.layer / subject.n_layers, "budget": response.budget}
         rows.append({**branch, **about, "ceiling": ceiling, "ceiling_above": above, "m": float(dose_at(ceiling))})
-        cliffs.append(pd.DataFrame({**branch, "g": np.abs(response.g), "coherent": outcomes.rate(outcomes.coherent)}))
+        by_dose = {"g": np.abs(response.g), "n": outcomes.prompts_run, "coherent": outcomes.rate(outcomes.coherent)}
+        cliffs.append(pd.DataFrame({**branch, **by_dose}))
     return Ceilings(pd.DataFrame(rows), swept.settings, cliff=pd.concat(cliffs)).holding(found)
