@@ -149,7 +149,7 @@ def test_a_notebooks_table_opens_a_whole_reply_as_text(visit, hostile, tmp_path)
     assert "the end" not in page.inner_text("table")
     page.locator("summary").first.click()
     assert whole in page.inner_text("table") and page.locator("img").count() == 0
-    shown = tw.windows(sweep).replies(CONTROLLER, 0.5)[["reply"]]
+    shown = tw.windows(sweep).replies(CONTROLLER, 0.5)[["prompt", "reply", "hit"]]
     assert "the end" in repr(shown) and "the end" in shown._repr_html_() and "<img" not in shown._repr_html_()
 
 

@@ -153,3 +153,10 @@ def test_each_result_saves_and_draws(planted, found, call, tmp_path):
     (result := call(planted, found)).save(tmp_path / "result")
     assert_same(back := tw.read(tmp_path / "result"), result)
     assert repr(back) == repr(result) and tw.plot.figure(back).axes[0].has_data()
+
+
+def test_a_confirmation_gives_the_doses_that_hold_on_their_own_schedule(planted):
+    found = tw.find_windows(planted, CONTROLLER, shouting(), mode="neuron", start=0)
+    fresh = shouting().but(prompts=["x", "y"])
+    assert tw.confirm(planted, found, fresh).doses == found.doses and found.doses[0].start == 0
+    assert tw.confirm(planted, found, fresh.but(detect=lambda prompt, reply: False)).doses == []

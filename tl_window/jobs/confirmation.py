@@ -4,6 +4,7 @@ import pandas as pd
 
 from tl_window.behaviors.behavior import Behavior
 from tl_window.core.arguments import checked
+from tl_window.core.doses import Dose
 from tl_window.core.prompts import text_of
 from tl_window.core.sampling import Sampling
 from tl_window.measure.experiments import Condition, Experiment
@@ -23,6 +24,13 @@ class Confirmation(Result, kind="Confirmation"):
     behaviour's level and the baseline does not. `tables["replies"]` has the text."""
 
     shown = ("target", "sign", "g", "peak", "rate", "rate_low", "rate_high", "coherent", "baseline", "holds")
+
+    @property
+    def doses(self) -> list[Dose]:
+        """The doses that hold, with the highest rate first."""
+        holding = self._table[self._table.holds].sort_values("rate", ascending=False, kind="stable")
+        start, positions = self.settings.start, self.settings.positions
+        return [Dose(self.target(row.target), row.g, row.mode, start, None, positions) for row in holding.itertuples()]
 
     def summary(self) -> str:
         if caution := self.settings.details["caution"]:
@@ -50,7 +58,8 @@ def confirm(
     behavior.need_detector()
     sampling = Sampling.of(temperature, top_p, samples, seed)
     _check_fresh(windows, behavior)
-    experiment = Experiment.of(subject, behavior, "confirm", gate, sampling=sampling)
+    start, positions = windows.settings.start, windows.settings.positions
+    experiment = Experiment.of(subject, behavior, "confirm", gate, start=start, positions=positions, sampling=sampling)
     check_same_model(windows.settings, experiment.settings)
 
     doses = windows.doses
@@ -63,6 +72,7 @@ def confirm(
     table = pd.merge(peaks, dosed, on=DOSE_COLUMNS).assign(baseline=measured.rate[0])
     fault = baseline_fault(undosed, experiment.settings)
     table["holds"] = (table.rate >= behavior.level) & (fault is None)
+    table["mode"] = table.target.map({str(dose.target): dose.mode for dose in doses})
     caution = ""
     if fault:
         caution = fault_reason(fault, undosed)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tl_window.core.prompts import text_of
+from tl_window.core.replies import StopReason
 from tl_window.core.settings import Json
 from tl_window.measure.sweeps import CONTROL_REPLIES, DOSE_COLUMNS
 from tl_window.measure.verdicts import Verdict
@@ -28,7 +29,8 @@ def report_data(branches: pd.DataFrame, readings: Readings) -> Json:
     if CONTROL_REPLIES in sweep.tables:
         controls = sweep.tables[CONTROL_REPLIES].merge(numbered, on=DOSE_COLUMNS)
         # They are not gated, since their hits count even in collapsed replies.
-        states = np.where(controls.hit.fillna(False), State.HIT, State.NO_HIT)
+        misses = np.where(controls.stop == StopReason.COLLAPSE, State.COLLAPSED, State.NO_HIT)
+        states = np.where(controls.hit.fillna(False), State.HIT, misses)
         replies = pd.concat([replies, controls.assign(state=states)])
     replies = replies.reindex(columns=["dose", "prompt_index", "control", "reply", "state"])
     replies["reply"], texts = pd.factorize(replies.reply)

@@ -1,6 +1,7 @@
 """Tables as a terminal or a notebook shows them. A reply stays text in either."""
 
 import html
+from itertools import chain
 
 import pandas as pd
 
@@ -42,7 +43,8 @@ class WholeTable(pd.DataFrame):
         return WholeTable
 
     def __repr__(self) -> str:
-        with pd.option_context("display.max_colwidth", None):
+        uncut = {"display.max_colwidth": None, "display.max_columns": None, "display.expand_frame_repr": False}
+        with pd.option_context(*chain(*uncut.items())):
             return super().__repr__()
 
     def _repr_html_(self) -> str | None:
