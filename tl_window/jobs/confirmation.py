@@ -27,8 +27,8 @@ class Confirmation(Result, kind="Confirmation"):
 
     @property
     def doses(self) -> list[Dose]:
-        """The doses that hold, with the highest rate first."""
-        holding = self._table[self._table.holds].sort_values("rate", ascending=False, kind="stable")
+        """The doses that hold, by their rate and then by their share of coherent replies."""
+        holding = self._table[self._table.holds].sort_values(["rate", "coherent"], ascending=False, kind="stable")
         start, positions = self.settings.start, self.settings.positions
         return [Dose(self.target(row.target), row.g, row.mode, start, None, positions) for row in holding.itertuples()]
 
