@@ -67,6 +67,7 @@ def test_without_a_norm_after_the_mlp_a_neuron_drives_as_far_as_injection(replic
     assert re.findall(r"highest cosine.*here: (\S+)", capsys.readouterr().out) == ["1.00"]
 
 
+@pytest.mark.thorough
 def test_the_ceiling_claims_give_the_planted_collapse_dose(replicate, planted, capsys):
     replicate.ceiling_claims(planted, fitted=3, held_out=2)
     printed = capsys.readouterr().out

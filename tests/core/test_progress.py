@@ -50,6 +50,7 @@ JOBS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("job", JOBS)
 def test_a_job_has_one_bar_which_fills_only_at_its_end(planted, bars, tmp_path, job):
     JOBS[job](planted, shouting(detect=lambda prompt, reply: reply[:1].isupper()), tmp_path)

@@ -118,6 +118,7 @@ def test_the_model_prefers_its_own_reply_under_a_hook_on_the_last_position(own):
     assert choices == [token for reply in replies for token in reply.tokens]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "where", [(slice(None), slice(40, None)), 0, -1], ids=["late positions", "first row", "last row"]
 )
@@ -135,6 +136,7 @@ def test_a_hook_on_late_positions_or_one_row_acts_as_on_each_prompt_alone(llama,
     assert replies != tw.generate(subject, PROMPTS, [], 20)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_long_row_changes_no_other_rows_rotation(fast):
     plain = tiny.plain("longrope")
@@ -257,6 +259,7 @@ def test_running_out_of_memory_shrinks_the_batch_for_that_call_only(own):
         assert tw.generate(own, PROMPTS * 3, [], 1) == expected and sizes[-1] == 12
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fast", [True, False])
 def test_threads_on_one_model_each_get_their_own_text(llama, fast):
     subjects = [tw.calibrate(llama.subject.model, PROMPTS, fast=fast), llama.subject]

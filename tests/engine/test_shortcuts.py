@@ -100,6 +100,7 @@ def test_onednn_never_gets_a_strided_second_operand(monkeypatch):
     assert len(seconds) == 2 and all(second.is_contiguous() for second in seconds)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kernel", ["torch", "turned", pytest.param("onednn", marks=needs_onednn)])
 def test_a_wide_batch_under_a_pin_matches_the_reference_with_any_kernel(llama, shortlisting, monkeypatch, kernel):
     monkeypatch.setattr(routing, "fastest_kernel", lambda device, dtype: kernel)

@@ -43,6 +43,7 @@ def test_discover_finds_the_known_controllers(name, controllers):
     assert controllers <= set(tw.discover(subject, tw.behaviors.named(name)).controllers)
 
 
+@pytest.mark.thorough
 def test_a_repeated_call_runs_nothing_and_gives_the_same(planted, tmp_path):
     first = tw.discover(planted, begins_loud(), out=tmp_path)
     with counting(planted) as ran:
@@ -52,6 +53,7 @@ def test_a_repeated_call_runs_nothing_and_gives_the_same(planted, tmp_path):
     assert_same(first, tw.discover(planted, begins_loud()))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("favourites", [4, 0])
 def test_a_controller_is_shown_once_and_a_favourite_before_any_probe(planted, monkeypatch, capsys, favourites):
     def marked(*arguments):
@@ -98,6 +100,7 @@ def test_a_detector_that_never_fires_is_told_so_early_and_gets_no_search(planted
     assert len(found) == len(found.sweep) == 0 and "fired on no reply" in repr(tw.read(tmp_path))
 
 
+@pytest.mark.thorough
 def test_a_margin_finds_what_the_first_contrast_list_never_shows(planted):
     quiet = shouting(contrast=([f"to {letter}" for letter in "mnop"], shouting().contrast[1]))
     with pytest.warns(UserWarning, match="fired on no reply"):
@@ -112,6 +115,7 @@ def test_a_detector_that_knows_only_its_own_prompts_is_measured_on_two_thirds_of
     assert found.controllers == [str(CONTROLLER)] and len(found.tables["baseline"]) == 8
 
 
+@pytest.mark.thorough
 def test_the_effort_sets_how_many_are_probed(llama):
     def shortlisted(effort):
         behavior = tw.Behavior(["a", "b"], lambda prompt, reply: False, (tiny.PROMPTS[:2], tiny.PROMPTS[2:]), horizon=2)

@@ -118,6 +118,7 @@ def test_under_torchrun_the_first_process_decides_for_all_however_long_it_takes(
     assert first.controllers == [str(CONTROLLER)]
 
 
+@pytest.mark.thorough
 def test_a_scan_reads_its_stored_replies_with_the_detector_as_it_is_now(planted, tmp_path):
     words = ["no such word"]
     behavior = shouting(detect=lambda prompt, reply: any(word in reply for word in words), margin=None)

@@ -111,6 +111,7 @@ def test_a_direction_of_the_same_name_but_other_values_is_another_target(planted
         assert result.rates().rate.tolist() == hits
 
 
+@pytest.mark.thorough
 def test_a_reply_that_a_search_cut_short_never_stands_in_a_sweep(planted, tmp_path):
     assert "collapse" in set(tw.find_windows(planted, CONTROLLER, shouting(), out=tmp_path).sweep.to_frame().stop)
     swept, generated = sweep_into(planted, tmp_path, g=None)

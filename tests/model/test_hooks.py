@@ -46,6 +46,7 @@ def test_weight_processing_changes_neither_budgets_nor_replies(family):
     assert tw.generate(processed, PROMPTS, tw.Dose(N, 0.5), 5) == tw.generate(raw, PROMPTS, tw.Dose(N, 0.5), 5)
 
 
+@pytest.mark.thorough
 def test_a_huge_first_token_and_padding_change_neither_the_budget_nor_delta_a(llama):
     def sink(x, hook):
         return torch.cat([x[:, :1] * 1000, x[:, 1:]], 1)

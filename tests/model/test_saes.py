@@ -110,6 +110,7 @@ def test_discover_and_scan_find_a_planted_feature_with_the_planted_neurons_windo
     assert tw.read(tmp_path).doses[0].target == features[3]
 
 
+@pytest.mark.thorough
 def test_the_command_searches_a_saved_sae(planted_folder, tmp_path):
     sae = planted_sae()
     sae.cfg.metadata.model_name = "another"

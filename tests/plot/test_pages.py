@@ -123,6 +123,7 @@ def test_a_run_with_nothing_dosed_shows_the_undosed_replies(visit, planted, tmp_
     assert texts(visit(tmp_path / "report.html"), ".undosed .text") == list(found.tables["baseline"].reply)
 
 
+@pytest.mark.thorough
 def test_a_report_shows_each_draw_and_the_rest_of_many_prompts_on_request(report_of, planted):
     many = shouting().but(prompts=[f"{number} a" for number in range(205)], horizon=2)
     page = report_of(
@@ -177,6 +178,7 @@ def test_a_card_draws_offline_and_shows_hostile_text_as_text(visit, planted, tmp
     assert page.locator("[data-tokens] span").count() > 10 and page.locator("img").count() == 0
 
 
+@pytest.mark.thorough
 def test_a_reports_work_for_one_controller_does_not_grow_with_the_other_targets(planted, tmp_path):
     found = tw.find_windows(planted, [tiny.CONTROLLER, "L1/F3"], tiny.shouting())
 

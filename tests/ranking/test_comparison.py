@@ -37,6 +37,7 @@ def test_a_small_model_needs_no_contrast_for_curvature_or_the_filter(planted):
     assert table.controllers[["gradient", "curvature", "causal_filter"]].tolist() == [0, 1, 1]
 
 
+@pytest.mark.thorough
 def test_a_ranker_that_cannot_run_is_listed_with_its_reason(planted):
     table = tw.compare(planted, shouting(margin=None), k=2).to_frame().set_index("ranker")
     assert (
@@ -52,6 +53,7 @@ def test_the_causal_filter_selects_on_other_prompts_than_it_is_scored_on(behavio
     assert selection and scoring and not set(selection) & set(scoring)
 
 
+@pytest.mark.thorough
 def test_a_ranker_gets_what_it_declares_and_is_tested_on_other_prompts(planted):
     given = {}
 
@@ -79,6 +81,7 @@ def picks_of(planted, ranking):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [dict, pd.Series])
 def test_scores_by_neuron_are_ranked_by_score(planted, kind):
     assert picks_of(planted, kind({"L1/F0": 0.1, "L1/F3": 0.5, CONTROLLER: 2.0})) == ["L0/F5", "L1/F3"]

@@ -46,6 +46,7 @@ def test_an_instruction_that_changes_nothing_is_refused_before_the_long_work(pla
     assert ran["rollout"] == 16 and ran["backward"] == 0
 
 
+@pytest.mark.thorough
 def test_the_planted_cue_alone_finds_the_planted_controller():
     model = tiny.planted_plain()
     model.lm_head.weight *= 10  # so that its cue is worth many nats

@@ -31,6 +31,7 @@ def test_any_result_reads_back_whole(tmp_path_factory, rows, meta):
     assert_same(tw.read(path), result)
 
 
+@pytest.mark.thorough
 def test_a_saved_sweep_is_plain_parquet_and_needs_no_model(shouted, tmp_path):
     shouted.save(tmp_path / "s.parquet")
     assert pd.read_parquet(tmp_path / "s.parquet").reply.tolist() == shouted.to_frame().reply.tolist()

@@ -139,6 +139,7 @@ def test_baselines_set_three_targets_on_one_ladder_and_one_panel(planted):
     assert {"L0/F5 on +v", "L0/same on +v", "L0/random 1 on +v"} <= {line.get_label() for line in axes.lines}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "call",
     [
