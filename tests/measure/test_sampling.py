@@ -64,7 +64,7 @@ def test_a_draw_is_the_same_alone_and_in_any_batch(case, monkeypatch):
     assert len(set(together)) == 6
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_real_models_draws_do_not_depend_on_their_batch(smol, monkeypatch):
     options = {"doses": tw.Dose("L15/F646", 0.2), "horizon": 16, "temperature": 1, "samples": 12}
     together = tw.generate(smol, PROMPTS, **options)

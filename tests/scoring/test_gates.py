@@ -79,7 +79,7 @@ def test_good_text_around_it_hides_no_scramble(smol):
     assert tw.coherent(smol, [prompt] * 2, [good, good[:half] + salad + good[half:]]) == [True, False]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_long_undosed_replies_pass_the_gate(smol):
     prompts = [
         "Explain how vaccines work.",
