@@ -13,6 +13,7 @@ import tl_window as tw
 from tl_window.core.targets import both_signs
 from tl_window.model.activations import drive_limits
 
+PARTS = ["drive", "ceiling", "gates"]
 HELD_OUT_SEED = 1  # fixed before any forecast was scored
 # Behaviour, neuron, trigger and ceiling, from the paper's Tables 7 and 15 and Fig. 15.
 PUBLISHED = {
@@ -115,14 +116,15 @@ def main(arguments=None):
     parser.add_argument("--held-out", type=int, default=30, help="neurons to score it on; may be 0")
     parser.add_argument("--controls", type=int, default=10)
     parser.add_argument("--gate", dest="controllers", action="append", default=[], metavar="BEHAVIOR=NEURON,...")
-    parser.add_argument("--only", choices=["ceiling", "gates"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args(arguments)
     subject = tw.calibrate(tw.load(options.model, dtype=options.dtype))
     print(subject, machine(), sep="\n")
-    if options.only != "gates":
+    if "drive" in options.only:
         drive_claims(subject)
+    if "ceiling" in options.only:
         ceiling_claims(subject, options.fitted, options.held_out)
-    if options.only == "ceiling":
+    if "gates" not in options.only:
         return
 
     published = next(
