@@ -65,12 +65,13 @@ POST_NORM = {"gemma2", "gemma3", "olmo2"}  # a norm follows the MLP
 LAYER_NORM = {"gpt2", "neox"}  # the norms subtract the mean
 BRIDGE_ONLY = {"qwen3_5", "smollm3", "granite"}  # TransformerLens 3.9 has no HookedTransformer for them
 OWN_HOOKS = {("qwen3_5", "bridge"), ("olmo2", "hooked")}  # the fast route does not fit
-_ROUTED = _GROUPED | {"intermediate_size": 12, "num_experts_per_tok": 2}
-_BESIDE_DENSE = _GROUPED | {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
+# An expert's width is a multiple of 8, which torch's grouped product needs for bf16 on a GPU.
+_ROUTED = _GROUPED | {"intermediate_size": 16, "num_experts_per_tok": 2}
+_BESIDE_DENSE = _GROUPED | {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 MIXTURES = {
     "mixtral": lambda: hf.MixtralConfig(**_ROUTED, num_local_experts=4),
     "qwen3_moe": lambda: hf.Qwen3MoeConfig(**_BESIDE_DENSE, num_experts=4, mlp_only_layers=[0]),
-    "olmoe": lambda: hf.OlmoeConfig(**_SIZE | {"intermediate_size": 12}, num_experts=4, num_experts_per_tok=2),
+    "olmoe": lambda: hf.OlmoeConfig(**_SIZE | {"intermediate_size": 16}, num_experts=4, num_experts_per_tok=2),
     "granite_moe": lambda: hf.GraniteMoeConfig(**_ROUTED, **_MULTIPLIERS, num_local_experts=4),
     "gpt_oss": lambda: hf.GptOssConfig(**_ROUTED, num_local_experts=4, sliding_window=8),
     "qwen2_moe": lambda: hf.Qwen2MoeConfig(**_BESIDE_DENSE, num_experts=4, shared_expert_intermediate_size=20),

@@ -221,7 +221,7 @@ def test_in_fp16_a_huge_norm_gives_a_finite_budget_and_overflow_is_not_collapse(
 
 
 def test_logits_with_minus_infinity_give_finite_measures(llama):
-    subject, banned = llama.subject, torch.tensor(llama.subject.engine.tokenizer.encode("nb"))
+    subject, banned = llama.subject, torch.tensor(llama.subject.engine.tokenizer.encode("nb"), device=tiny.DEVICE)
     behavior = tw.Behavior(PROMPTS, margin=tw.Margin("yes", "no"))
     with subject.model.hooks(
         fwd_hooks=[("unembed.hook_out", lambda logits, hook: logits.index_fill(-1, banned, -torch.inf))]

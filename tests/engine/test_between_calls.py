@@ -10,6 +10,7 @@ from tl_window.engine import Row, face, routing
 from tl_window.engine.cpu import undosed
 from tl_window.engine.cpu.compact import compacted, has_fbgemm
 
+on_a_cpu = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="only a CPU keeps these")
 needs_fbgemm = pytest.mark.skipif(not has_fbgemm(), reason="this torch has no FBGEMM")
 DOSE = [tw.Dose("L1/F7", 0.5), tw.Pin("L2/F3", 4.0)]
 
@@ -26,6 +27,7 @@ def references(plain, subject, doses):
     return [tiny.reference_reply(plain, subject, prompt, doses, 6) for prompt in PROMPTS]
 
 
+@on_a_cpu
 @needs_fbgemm
 @pytest.mark.parametrize("kind", ["bridge", *(["hooked"] if tiny.HAS_HOOKED else [])])
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "phi3", "gemma2"])
@@ -42,6 +44,7 @@ def test_a_matrix_that_fp16_would_change_gets_no_copy(weight):
     assert compacted(weight) is None and compacted(torch.ones(4, 4)) is not None
 
 
+@on_a_cpu
 @needs_fbgemm
 def test_a_bf16_model_stays_in_bf16_under_compact_weights(monkeypatch):
     monkeypatch.setattr(routing, "fastest_kernel", lambda device, dtype: "upcast")
@@ -62,7 +65,7 @@ def test_a_tight_memory_limit_leaves_no_room_for_copies():
 EDITS = {
     "swapped columns": lambda model: (w := tiny.down_projection(model, 0).weight.data).copy_(w.roll(4, 1)),
     "beyond 16 bits": lambda model: tiny.down_projection(model, 0).weight.data.mul_(-2.00137),
-    "a norm": lambda model: model.model.norm.weight.data.mul_(torch.linspace(-1, 1, 32)),
+    "a norm": lambda model: model.model.norm.weight.data.mul_(torch.linspace(-1, 1, 32, device=model.device)),
     "the embedding": lambda model: model.get_input_embeddings().weight.data.neg_(),
     "the rotation": lambda model: model.model.rotary_emb.inv_freq.mul_(3),
 }
@@ -86,6 +89,7 @@ def decoded(monkeypatch):
     return rows
 
 
+@on_a_cpu
 def test_a_second_sweep_of_the_same_prompts_generates_only_its_dosed_replies(own, decoded):
     behavior = tw.Behavior(PROMPTS, horizon=6)
     first, second = (tw.sweep(own, target, behavior, [0.5]) for target in ("L1/F7", "L2/F7"))
@@ -102,6 +106,7 @@ def test_a_kept_reply_serves_no_other_horizon_opening_or_draw(llama):
     assert tw.generate(subject, PROMPTS, [], 6, temperature=2) != greedy
 
 
+@on_a_cpu
 def test_only_the_latest_replies_are_kept(own, decoded, monkeypatch):
     monkeypatch.setattr(undosed, "MOST_TOKENS", 4)
     first, second, third = ([Row(ids)] for ids in own.encode(PROMPTS[:3]))

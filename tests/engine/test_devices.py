@@ -62,9 +62,9 @@ class Spy(TorchFunctionMode):
 
 
 def test_no_copy_goes_unawaited_except_to_cuda(llama):
-    unawaited = []
+    subject, unawaited = tw.calibrate(tiny.bridge(llama.plain, device="cpu"), PROMPTS), []
     with Spy(lambda name, options: name == "to" and unawaited.append(options.get("non_blocking", False))):
-        tw.generate(llama.subject, PROMPTS, tw.Dose(N, 0.5), 3)
+        tw.generate(subject, PROMPTS, tw.Dose(N, 0.5), 3)
     assert unawaited and not any(unawaited)
 
 

@@ -23,7 +23,7 @@ def mixture(request):
     """The plain model, a subject on each route, and some neurons, a shared one among them where there is one."""
     plain = tiny.plain(request.param)
     model = tiny.bridge(plain)
-    neurons = [N, tw.Neuron(2, 0, 0), tw.Neuron(3, 11, 4 if request.param in tiny.WITH_SHARED else 3)]
+    neurons = [N, tw.Neuron(2, 0, 0), tw.Neuron(3, 15, 4 if request.param in tiny.WITH_SHARED else 3)]
     return plain, [tw.calibrate(model, PROMPTS, fast=fast) for fast in (True, False)], neurons
 
 
@@ -148,7 +148,7 @@ def test_a_norm_after_the_mixture_is_noticed():
     [
         ("L1/E4/F0", "mixture of experts, numbered 0-3"),
         ("L1/F5", "mixture of experts.*L1/E0/F5"),
-        ("L1/E3/F12", "neurons 0-11 in that expert"),
+        ("L1/E3/F16", "neurons 0-15 in that expert"),
         ("L4/E0/F0", "layers 0-3"),
         (tw.Neuron(1, 0, -1), "numbered 0-3"),
     ],

@@ -151,7 +151,7 @@ def test_a_pass_that_joins_above_the_dose_gives_the_undosed_models_logits(case):
     rows.append(Row(rows[0].prompt, opening=(9, 8, 7), reads=(0, 1, 2), undosed=rows[0].undosed))
     with torch.no_grad():
         expected = [case.plain(torch.tensor([row.tokens])).logits[0, row.positions] for row in rows]
-    (found,) = engine.teacher_force([rows], lambda batch: batch.run().logits(), "")
+    (found,) = engine.teacher_force([rows], lambda batch: batch.run().logits().cpu(), "")
     torch.testing.assert_close(found.log_softmax(-1), torch.cat(expected).log_softmax(-1), atol=2e-3, rtol=1e-3)
 
 

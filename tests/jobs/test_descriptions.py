@@ -17,7 +17,7 @@ TEMPLATE_TOKENS = len("<u:")  # a BOS, and the user's marker
 
 @torch.no_grad()
 def cached(subject, ids, name):
-    return subject.model.run_with_cache(torch.tensor([ids]))[1][name][0]
+    return subject.model.run_with_cache(torch.tensor([ids], device=tiny.DEVICE))[1][name][0].cpu()
 
 
 def test_contexts_and_the_range_are_those_of_run_with_cache(case):

@@ -251,7 +251,7 @@ def test_a_damaged_run_file_is_named(planted, tmp_path, text):
 
 def test_a_hook_that_differs_only_on_a_later_prompt_leaves_no_stale_reply(llama, tmp_path):
     subject, cue = llama.subject, llama.subject.model.tokenizer.convert_tokens_to_ids("Z")
-    embedded = llama.plain.model.embed_tokens.weight[cue].detach()
+    embedded = llama.plain.model.embed_tokens.weight[cue].detach().to(tiny.DEVICE)
     behavior = tw.Behavior([*"abcdefghijkl", "ZZZ"], horizon=4)
 
     def sweep_with(scale, out):

@@ -63,7 +63,7 @@ def test_a_direction_over_several_layers_climbs_one_ladder_on_every_family(case)
 )
 def test_a_direction_acts_as_a_hook_of_that_name_does(own, hook):
     direction = tw.Direction(hook, V)
-    push = 0.9 * own.budget(direction) * V
+    push = 0.9 * own.budget(direction) * V.to(tiny.DEVICE)
     dosed = tw.generate(own, PROMPTS, tw.Dose(direction, 0.9), 5)
     with own.model.hooks(fwd_hooks=[(hook, lambda x, hook: x + push)]):
         assert tw.generate(own, PROMPTS, horizon=5) == dosed

@@ -28,7 +28,7 @@ def test_raising_a_neuron_by_one_moves_the_mlp_output_by_v(family):
     for value in (2, 3):
         with subject.model.hooks(fwd_hooks=tw.pin(subject, N, value)):
             outputs.append(subject.model.run_with_cache(subject.tokens("Hi"))[1]["blocks.1.hook_mlp_out"][0, -1])
-    torch.testing.assert_close(outputs[1] - outputs[0], subject.vector(N), atol=1e-5, rtol=0)
+    torch.testing.assert_close((outputs[1] - outputs[0]).cpu(), subject.vector(N), atol=1e-5, rtol=0)
 
 
 def test_a_write_follows_the_activations_dtype_and_device(llama):
